@@ -1,0 +1,1 @@
+"""Knots, the B-spline recursion, the bases, their penalties and `Spline`."""

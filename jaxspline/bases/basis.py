@@ -1,0 +1,240 @@
+"""The contract of a basis, and all that follows from it.
+
+A basis says, for each span, which coefficients are live and which polynomial each contributes.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspline.bases import penalties
+from jaxspline.polynomial import powers
+from jaxspline.polynomial.curve import batch_note
+from jaxspline.polynomial.pieces import Pieces, place
+from jaxspline.polynomial.spans import Frame, centred_frame, in_order, read_knots
+from jaxspline.support.arrays import (
+    common_precision,
+    frozen,
+    is_traced,
+    matmul,
+    nan_unless,
+    take,
+    with_value,
+)
+from jaxspline.support.batching import Shape, map_batch, query_batch
+from jaxspline.support.checks import whole_number
+from jaxspline.support.host import ArrayLike, precision, read
+from jaxspline.support.origin import Origin, Points
+from jaxspline.support.pytree import Pytree, static
+from jaxspline.support.status import Status
+
+MAX_DEGREE = 15
+
+
+class Live(NamedTuple):
+    """For each piece, the coefficients that matter there and the polynomial of each."""
+
+    # The live coefficients are those from `first` on, counted modulo the size.
+    first: Array
+    polynomials: Array
+
+    def indices(self, size: int) -> Array:
+        following = jnp.arange(self.polynomials.shape[1], dtype=jnp.int32)
+        return (self.first[:, None] + following[None, :]) % size
+
+    def combine(self, coef: Array) -> Array:
+        """The polynomials of the curve with these coefficients; further axes of coef come last."""
+        extra = (None,) * (coef.ndim - 1)
+        live = take(coef, self.indices(len(coef)))
+        return (self.polynomials[..., *extra] * live[:, :, None]).sum(axis=1)
+
+
+class Basis(Pytree):
+    """A space of curves. A subclass gives `size`, `_on_spans` and `_power_coefficients`."""
+
+    # The knots, measured from the origin.
+    offsets: Any
+    origin: Origin
+    degree: int = static()
+    extrapolate: str = static()
+
+    def _start(self, knots: ArrayLike, degree: int, extrapolate: str) -> None:
+        degree = whole_number(degree, "degree", most=MAX_DEGREE)
+        values = read_knots(knots)
+        origin, offsets = Origin.split(values, precision(values))
+        offsets = offsets.copy() if isinstance(offsets, np.ndarray) else offsets
+        self._set(offsets=offsets, origin=origin, degree=degree, extrapolate=extrapolate)
+
+    @property
+    def size(self) -> int:
+        """The number of functions, and so of coefficients."""
+        raise NotImplementedError
+
+    def _on_spans(self, span: Array, frame: Frame) -> Live:
+        """The live functions of each given span, in the frame given with it."""
+        raise NotImplementedError
+
+    def _power_coefficients(self, count: int) -> Array:
+        """Columns of coefficients for those of the first `count` powers of x that are in the space.
+
+        The powers are of `self._standardized(x)`.
+        """
+        raise NotImplementedError
+
+    def _differentiate(self, coef: Array) -> tuple["Basis", Array]:
+        """The basis and coefficients of one curve's derivative."""
+        raise NotImplementedError
+
+    @property
+    def knots(self) -> Any:
+        """The knots, ends included: NumPy float64 or dates where a JAX array would lose digits."""
+        return self.origin.restore(self.offsets)
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.offsets.shape[:-1]
+
+    @property
+    def periodic(self) -> bool:
+        return self.extrapolate == "periodic"
+
+    def __call__(self, x: ArrayLike, deriv: int = 0) -> Array:
+        """The design matrix: each function, or its derivative, at x. Shape x.shape + (size,)."""
+        return _dense_design(self, self._locate(x), whole_number(deriv, "deriv"))
+
+    def local(self, x: ArrayLike, deriv: int = 0) -> tuple[Array, Array]:
+        """The sparse design: `(indices, values)` of the functions that are live at x."""
+        return _local_design(self, self._locate(x), whole_number(deriv, "deriv"))
+
+    def penalty(self, order: int = 2) -> Array:
+        """The matrix P with `coef @ P @ coef` = the integral of the squared `order`-th derivative.
+
+        The integral runs over the knots' range. It is exact, and differentiable in the knots.
+        """
+        penalty = penalties.Penalty.checked("derivative", order, self)
+        on_host = isinstance(self.offsets, np.ndarray) and not self.batch_shape
+        if on_host and not penalty.exists(self, np):
+            raise ValueError(Status.REPEATED_KNOTS.message)
+        return _penalty_matrix(self, penalty)
+
+    def difference_penalty(self, order: int = 2) -> Array:
+        """The matrix P with `coef @ P @ coef` = the sum of squared `order`-th differences."""
+        return _penalty_matrix(self, penalties.Penalty.checked("difference", order, self))
+
+    def _describe(self) -> str:
+        count = self.offsets.shape[-1]
+        knots = f"{count} knots"
+        if not (self.batch_shape or is_traced(self)):
+            lo, hi = np.asarray(self.knots)[[0, -1]]
+            knots += f" from {lo} to {hi}" if self.origin.dated else f" from {lo:.7g} to {hi:.7g}"
+        options = f"degree={self.degree}, extrapolate={self.extrapolate!r}"
+        return f"{knots}, {options}, size={self.size}{batch_note(self)}"
+
+    def _locate(self, x: ArrayLike) -> Points:
+        values = read(x, "x", dates=True)
+        query_batch(self.batch_shape, values.shape)
+        return self.origin.locate(values, precision(self.offsets, values))
+
+    # The methods below take one row of knots.
+
+    def _checked(self) -> tuple[Array, Self]:
+        """Whether the knots are in order, and a basis that is safe to compute with either way."""
+        ok = in_order(self.offsets)
+        spare = jnp.arange(self.offsets.size, dtype=self.offsets.dtype)
+        return ok, self._replace(offsets=jnp.where(ok, self.offsets, spare))
+
+    def _standardized(self, x: Array) -> Array:
+        """x in a fixed coordinate in which the knots now run from -1 to 1."""
+        lo, hi = frozen((self.offsets[0], self.offsets[-1]))
+        return 2 * (x - lo) / (hi - lo) - 1
+
+    def _frame(self) -> Frame:
+        """Held fixed, so that gradients reach the knots through the small table of pieces alone."""
+        return frozen(centred_frame(self.offsets))
+
+    def _defined(self) -> Array:
+        """Which pieces have values."""
+        spans = jnp.ones(self.offsets.size - 1, bool)
+        return jnp.pad(spans, 1, constant_values=self.extrapolate != "nan")
+
+    def _live(self, frame: Frame) -> Live:
+        """The live functions of every piece. The tails follow the rule of extrapolation."""
+        knots = self.offsets
+        first, last = (knots == knots[0]).sum() - 1, (knots < knots[-1]).sum() - 1
+        span = jnp.clip(jnp.arange(-1, knots.size), first, last).astype(jnp.int32)
+        if self.extrapolate in ("polynomial", "periodic"):
+            return self._on_spans(span, frame)
+        # Expand a tail about its end knot, cut the series short, then move to the tail's frame.
+        about = frame.anchor.at[0].set(knots[0]).at[-1].set(knots[-1])
+        live = self._on_spans(span, Frame(about, frame.scale))
+        piece, power = np.ogrid[: knots.size + 1, : self.degree + 1]
+        terms = {"linear": 2, "constant": 1}.get(self.extrapolate, 0)
+        kept = (piece % knots.size > 0) | (power < terms)
+        polynomials = jnp.where(kept[:, None, :], live.polynomials, 0)
+        if self.degree and terms == 2:
+            shift = (frame.anchor - about) / frame.scale
+            polynomials = polynomials.at[..., 0].add(polynomials[..., 1] * shift[:, None])
+        return Live(live.first, polynomials)
+
+    def _curve(self, coef: Array) -> Pieces:
+        """The pieces of the curve with these coefficients."""
+        ok, basis = self._checked()
+        frame = basis._frame()
+        live = basis._live(frame)
+        finite = jnp.isfinite(coef)
+        defined = ok & basis._defined() & take(finite, live.indices(self.size)).all(axis=1)
+        table = nan_unless(defined[:, None], live.combine(jnp.where(finite, coef, 0)))
+        drift = jnp.zeros(1, coef.dtype) if self.periodic else None
+        return Pieces(basis.offsets, frame, table, drift)
+
+    def _local(self, x: Array, deriv: int) -> tuple[Array, Array]:
+        ok, basis = self._checked()
+        frame = basis._frame()
+        live = basis._live(frame)
+        piece, t, valid = place(basis.offsets, frame, ok & basis._defined(), x, self.periodic)
+        table = powers.differentiate(live.polynomials, deriv, frame.scale[:, None])
+        values = powers.horner(take(table, piece), t[..., None])
+        if not deriv and self._nonnegative:  # rounding must not turn a zero into -1e-17
+            inside = (piece > 0) & (piece < basis.offsets.size)
+            values = with_value(jnp.where(inside[..., None] & (values < 0), 0, values), values)
+        return take(live.indices(self.size), piece), nan_unless(valid[..., None], values)
+
+    @property
+    def _nonnegative(self) -> bool:
+        return True
+
+
+def _at_points(function: Callable[[Basis, Array], Any], basis: Basis, points: Points) -> Any:
+    def one(basis: Basis, points: Points) -> Any:
+        return function(basis, basis.origin.offsets(points))
+
+    basis, points = common_precision((basis, points))
+    batch = basis.batch_shape
+    return map_batch(one, (basis, batch), (points, query_batch(batch, points.shape)))
+
+
+@partial(jax.jit, static_argnames="deriv")
+def _local_design(basis: Basis, points: Points, deriv: int) -> tuple[Array, Array]:
+    return _at_points(lambda basis, x: basis._local(x, deriv), basis, points)
+
+
+@partial(jax.jit, static_argnames="deriv")
+def _dense_design(basis: Basis, points: Points, deriv: int) -> Array:
+    indices, values = _local_design(basis, points, deriv)
+    design = penalties.scatter_rows(indices, values, basis.size)
+    return nan_unless(~jnp.isnan(values[..., :1]), design)
+
+
+@partial(jax.jit, static_argnames="penalty")
+def _penalty_matrix(basis: Basis, penalty: penalties.Penalty) -> Array:
+    def one(basis: Basis) -> Array:
+        ok, basis = basis._checked()
+        rows = penalty.root(basis, unit=1.0)
+        return nan_unless(ok & penalty.exists(basis), matmul(rows.T, rows))
+
+    return map_batch(one, (basis, basis.batch_shape))

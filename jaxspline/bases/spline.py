@@ -1,0 +1,120 @@
+"""A curve in a basis."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspline.bases.basis import Basis
+from jaxspline.polynomial.curve import Curve, batch_note
+from jaxspline.polynomial.pieces import Pieces
+from jaxspline.support.arrays import common_precision, frozen_unless, nan_unless
+from jaxspline.support.batching import Shape, batch_shape, map_batch
+from jaxspline.support.checks import whole_number
+from jaxspline.support.host import ArrayLike, cast, precision, read
+from jaxspline.support.origin import Origin
+
+
+class Spline(Curve):
+    """The curve `basis(x) @ coef`, or a batch of them.
+
+    Args:
+        basis: the space of curves.
+        coef: shape (..., basis.size). Leading axes make a batch.
+
+    >>> tent = js.Spline(js.BSplineBasis([0, 1, 2], degree=1), [0, 2, 0])
+    >>> float(tent(0.5)), float(tent(0.5, deriv=1)), float(tent.integrate(0, 2))
+    (1.0, 2.0, 2.0)
+    """
+
+    basis: Basis
+    # The coefficients less the level.
+    weights: Any
+
+    def __init__(self, basis: Basis, coef: ArrayLike) -> None:
+        values = read(coef, "coef")
+        if values.shape[-1:] != (check_basis(basis).size,):
+            raise ValueError(
+                f"coef must have basis.size = {basis.size} entries on its last axis, found shape "
+                f"{values.shape}."
+            )
+        batch_shape(basis=basis.batch_shape, coef=values.shape[:-1])
+        dtype = precision(basis.offsets, values)
+        if basis.extrapolate == "zero":  # a level would show outside the knots
+            level, weights = Origin.zero(values.shape[:-1], dtype), cast(values, dtype)
+        else:
+            level, weights = Origin.split(values, dtype)
+        weights = weights.copy() if isinstance(weights, np.ndarray) else weights
+        self._set(basis=basis, weights=weights, level=level)
+
+    @property
+    def coef(self) -> Any:
+        """The coefficients: NumPy float64 if they lie on an offset too large for a JAX array."""
+        return self.level.restore(self.weights)
+
+    @property
+    def knots(self) -> Any:
+        return self.basis.knots
+
+    @property
+    def degree(self) -> int:
+        return self.basis.degree
+
+    @property
+    def batch_shape(self) -> Shape:
+        return np.broadcast_shapes(self.basis.batch_shape, self.weights.shape[:-1])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.weights.dtype
+
+    @property
+    def _origin(self) -> Origin:
+        return self.basis.origin
+
+    def _pieces(self) -> Pieces:
+        return self.basis._curve(self.weights)
+
+    def _map(self, function: Callable[..., Any], *arguments: tuple[Any, Shape]) -> Any:
+        def one(basis: Basis, own: tuple[Array, Origin], *rest: Any) -> Any:
+            return function(assemble_spline(basis, *own), *rest)
+
+        basis, weights, level = common_precision((self.basis, self.weights, self.level))
+        own = ((weights, level), weights.shape[:-1])
+        return map_batch(one, (basis, basis.batch_shape), own, *arguments)
+
+    def derivative(self, order: int = 1) -> "Spline":
+        """The derivative, as a spline of lower degree on the same knots."""
+        return _derivative(self, whole_number(order, "order"))
+
+    def _describe(self) -> str:
+        return f"{self.basis!r}{batch_note(self)}"
+
+
+def check_basis(basis: Any) -> Basis:
+    if not isinstance(basis, Basis):
+        raise TypeError(
+            f"basis must be a basis such as js.BSplineBasis(knots), found {type(basis).__name__}."
+        )
+    return basis
+
+
+def assemble_spline(basis: Basis, weights: Array, level: Origin | None = None) -> Spline:
+    level = Origin.zero((), weights.dtype) if level is None else level
+    return Spline._assemble(basis=basis, weights=weights, level=level)
+
+
+@partial(jax.jit, static_argnames="order")
+def _derivative(spline: Spline, order: int) -> Spline:
+    def one(spline: Spline) -> Spline:
+        ok = spline.basis._checked()[0] & jnp.isfinite(spline.weights).all()
+        basis, weights = frozen_unless(ok, (spline.basis, spline.weights))
+        for _ in range(order):
+            basis, weights = basis._differentiate(weights)
+        return assemble_spline(basis, nan_unless(ok, weights), None if order else spline.level)
+
+    return spline._map(one)

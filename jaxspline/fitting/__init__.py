@@ -1,0 +1,1 @@
+"""Data intake, the fitters, the criteria, the search for lam and `Fit`."""

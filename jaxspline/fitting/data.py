@@ -1,0 +1,203 @@
+"""Data intake: shapes and origins on the host, absent rows and units in compiled code."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxspline.support.arrays import frozen, is_traced
+from jaxspline.support.batching import Shape, batch_shape
+from jaxspline.support.host import ArrayLike, Host, Values, cast, precision, read
+from jaxspline.support.origin import Origin, Points, far_offset
+from jaxspline.support.status import Status, first_fault
+
+
+class Columns(NamedTuple):
+    """x, y and weights as the user gave them, with their shapes checked."""
+
+    x: Values
+    y: Values
+    weights: Values | None
+
+    @staticmethod
+    def read(x: ArrayLike, y: ArrayLike, weights: ArrayLike | None, suffix: str = "") -> "Columns":
+        given = {
+            "x" + suffix: read(x, "x" + suffix, dates=True),
+            "y" + suffix: read(y, "y" + suffix),
+        }
+        if weights is not None:
+            given["weights" + suffix] = read(weights, "weights" + suffix)
+        _check_shapes({name: values.shape for name, values in given.items()})
+        return Columns(*[*given.values(), None][:3])  # type: ignore[arg-type]
+
+    @property
+    def batch_shape(self) -> Shape:
+        return np.broadcast_shapes(*(part.shape[:-1] for part in self if part is not None))
+
+    @property
+    def on_host(self) -> bool:
+        return all(part is None or isinstance(part, Host) for part in self)
+
+    def split(self, values: Values, dtype: np.dtype) -> tuple[Origin, Any]:
+        """An origin for x or y, and the offsets from it. Absent rows have no say in it."""
+        if not isinstance(values, Host) or (values.remainder is None and dtype == np.float64):
+            return Origin.split(values, dtype)
+        used: Any = np.True_
+        for part in self:
+            if part is None or part is values or is_traced(part):
+                continue
+            other = part.value if isinstance(part, Host) else np.asarray(part)
+            present = other > 0 if part is self.weights else ~np.isnan(other)
+            used = used if present.all() else used & present
+        if not used.ndim:
+            return Origin.split(values, dtype)
+        # A row that is shared along a batch axis counts if any curve there uses it.
+        used = np.broadcast_to(used, np.broadcast_shapes(used.shape, values.shape))
+        own = (1,) * (used.ndim - values.ndim) + values.shape
+        shared = tuple(axis for axis, size in enumerate(own) if size == 1)
+        return Origin.split(values, dtype, used.any(axis=shared).reshape(values.shape))
+
+    def precision(self, *others: Any) -> np.dtype:
+        return precision(*self, *others)
+
+    def to_data(self, x: Points, dtype: np.dtype, *, levelled: bool = True) -> "Data":
+        level, y = Origin.zero(self.y.shape[:-1], dtype), self.y
+        level, y = self.split(y, dtype) if levelled else (level, cast(y, dtype))
+        return Data(x, y, level, None if self.weights is None else cast(self.weights, dtype))
+
+
+def _check_shapes(shapes: dict[str, Shape]) -> None:
+    (x_name, x_shape), *_ = shapes.items()
+    for name, shape in shapes.items():
+        if not shape:
+            raise ValueError(f"{name} must have one entry for each observation, found a scalar.")
+        if len(shape) > 1 and shape[-1] == 1 and shape[-2] > 1:
+            raise ValueError(
+                f"{name} has shape {shape}, a column, but observations lie on the last axis. "
+                f"Flatten it with {name}.ravel() or {name}[..., 0]."
+            )
+        if shape[-1] != x_shape[-1]:
+            transposed = x_shape[-1] in shape[:-1] or shape[-1] in x_shape[:-1]
+            raise ValueError(
+                f"{x_name} has shape {x_shape} and {name} has shape {shape}, but observations lie "
+                "on the last axis, which must have the same length in both."
+                + " Transpose the batch, so that each row is one curve."
+                * transposed
+            )
+    if not x_shape[-1]:
+        raise ValueError(f"there is no data: {x_name} has shape {x_shape}.")
+    batch_shape(**{name: shape[:-1] for name, shape in shapes.items()})
+
+
+class Data(NamedTuple):
+    """The columns as compiled code takes them."""
+
+    x: Points
+    y: Array
+    level: Origin
+    weights: Array | None
+
+    def arguments(self) -> list[tuple[Any, Shape]]:
+        """The fields with their batch shapes, for `map_batch`."""
+        rows = self.y.shape[:-1]
+        weights = (self.weights, () if self.weights is None else self.weights.shape[:-1])
+        return [(self.x, self.x.shape[:-1]), (self.y, rows), (self.level, rows), weights]
+
+
+class Units(NamedTuple):
+    """The user's y is `level + y_scale * y`, and their weights are `weight_scale * weights`."""
+
+    level: Origin
+    y_scale: Array
+    weight_scale: Array
+
+
+class Sample(NamedTuple):
+    """One curve's data, finite and of size one. An absent row has weight zero."""
+
+    x: Array
+    y: Array
+    # Booleans if the user gave none.
+    weights: Array
+    lo: Array
+    hi: Array
+    units: Units
+    status: Array
+
+    @property
+    def present(self) -> Array:
+        return self.weights.astype(bool)
+
+    def log_weight_sum(self) -> Array:
+        if self.weights.dtype == bool:
+            return jnp.zeros_like(self.lo)
+        return jnp.log(jnp.where(self.present, self.weights, 1)).sum()
+
+
+def usable_rows(x: Any, y: Any, weights: Any, xp: Any = jnp) -> Any:
+    conditions = [xp.isfinite(x), xp.isfinite(y)]
+    conditions += [] if weights is None else [(weights > 0) & (weights < np.inf)]
+    return functools.reduce(xp.logical_and, xp.broadcast_arrays(*conditions))
+
+
+def row_faults(x: Array, y: Array, weights: Array | None) -> Array:
+    """The status of each row. An absent row is OK whatever else it holds."""
+    w = jnp.ones_like(x) if weights is None else weights
+    fine = usable_rows(x, y, weights) | jnp.isnan(x) | jnp.isnan(y) | jnp.isnan(w) | (w == 0)
+    return first_fault(
+        (fine, Status.OK), (w < 0, Status.NEGATIVE_WEIGHT), (~fine, Status.INFINITE_DATA)
+    )
+
+
+def clean(data: Data, origin: Origin, *, levelled: bool = True) -> Sample:
+    """Mask what is absent or bad, so that it has no effect on any value or gradient.
+
+    Args:
+        levelled: whether a constant may be taken off y, as it may if constants fit for free.
+    """
+    x, y, weights = origin.offsets(data.x), data.y, data.weights
+    usable = usable_rows(x, y, weights)
+    w = jnp.ones_like(x) if weights is None else weights
+    fault = row_faults(x, y, weights).astype(x.dtype)
+    extremes = [jnp.where(usable, values, -jnp.inf) for values in frozen((-x, x, -y, y, w))]
+    minus_lo, hi, minus_least, greatest, heaviest, fault = _maxima(*extremes, fault)
+
+    any_data = heaviest > 0
+    status = first_fault((fault != 0, fault), (~any_data, Status.NO_DATA))
+    lo, hi, least, greatest = (
+        jnp.where(any_data, end, 0) for end in (-minus_lo, hi, -minus_least, greatest)
+    )
+    centre = far_offset(least, greatest) if levelled else jnp.zeros_like(least)
+    y_scale, weight_scale = (
+        _binade(jnp.maximum(greatest - centre, centre - least)),
+        _binade(heaviest),
+    )
+    level = data.level._replace(high=data.level.high + centre)
+    return Sample(
+        x=jnp.where(usable, x, lo),
+        y=jnp.where(usable, y - centre, 0) * (1 / y_scale),
+        weights=usable if weights is None else jnp.where(usable, w, 0) * (1 / weight_scale),
+        lo=lo,
+        hi=hi,
+        units=Units(level, y_scale, weight_scale),
+        status=status,
+    )
+
+
+def _maxima(*arrays: Array) -> tuple[Array, ...]:
+    """The greatest entry of each, in one pass that stores nothing."""
+
+    def greater(left: Any, right: Any) -> tuple[Array, ...]:
+        return tuple(jnp.where(a > b, a, b) for a, b in zip(left, right, strict=True))
+
+    least = np.array(-np.inf, arrays[0].dtype)
+    return lax.reduce(arrays, (least,) * len(arrays), greater, (0,))
+
+
+def _binade(size: Array) -> Array:
+    """The power of two at or below `size`, by which division is exact; 1 if there is no size."""
+    limit = jnp.finfo(size.dtype).maxexp - 2
+    exponent = jnp.frexp(jnp.where(size > 0, size, 1))[1] - 1
+    return jnp.ldexp(jnp.ones_like(size), jnp.clip(exponent, -limit, limit))

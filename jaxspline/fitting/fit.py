@@ -1,0 +1,198 @@
+"""The result of every fitter."""
+
+from functools import partial
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspline.fitting import criteria
+from jaxspline.fitting.data import Sample
+from jaxspline.polynomial.curve import Curve
+from jaxspline.polynomial.powers import per_unit
+from jaxspline.solvers.summary import Sizes, Summary
+from jaxspline.support.arrays import common_precision, divide, epsilon, is_traced, nan_unless, root
+from jaxspline.support.batching import Shape, batch_shape, map_batch, query_batch
+from jaxspline.support.checks import whole_number
+from jaxspline.support.host import ArrayLike, cast, read
+from jaxspline.support.origin import Points
+from jaxspline.support.pytree import Pytree
+from jaxspline.support.status import Status
+
+
+class Posterior(Protocol):
+    def variance(self, curve: Any, x: Array, deriv: int) -> tuple[Array, Array]:
+        """The variance of a derivative of the curve at the offsets x, with its unit of x.
+
+        This is for noise of variance one at the solver's weight of one. It is NaN where the
+        curve is undefined.
+        """
+
+
+class Fit(Pytree):
+    """A fitted curve with its statistics, or a batch of them. Call it like the curve.
+
+    Attributes:
+        spline: the curve.
+        log_lam: the logarithm of `lam`, which does not overflow whatever the units.
+        df: the effective degrees of freedom, the trace of the smoother matrix.
+        sigma: the noise at unit weight, `sqrt(RSS / (n - df))`; NaN if the curve interpolates.
+        gcv: `n * RSS / (n - df)**2`.
+        reml: minus the restricted log-likelihood, with the variance profiled out.
+    """
+
+    spline: Any
+    log_lam: Array
+    df: Array
+    sigma: Array
+    gcv: Array
+    reml: Array
+    posterior: Any
+    weight_scale: Array
+    # Floats, because an integer leaf would break `jax.grad` with respect to a fit.
+    count: Array
+    code: Array
+
+    def __call__(self, x: ArrayLike, deriv: int = 0) -> Array:
+        """The fitted curve, or its `deriv`-th derivative, at x."""
+        return self.spline(x, deriv)
+
+    def se(self, x: ArrayLike, deriv: int = 0) -> Array:
+        """The posterior standard error of the curve, or of a derivative, at x, given lam."""
+        return _standard_error(self, self.spline._locate(x), whole_number(deriv, "deriv"))
+
+    def leverage(self, x: ArrayLike, weights: ArrayLike | None = None) -> Array:
+        """How much observations at x with these weights pull their own fitted values.
+
+        At the fit's own x and weights this is the diagonal of the smoother matrix.
+        """
+        points = self.spline._locate(x)
+        given = cast(read(1.0 if weights is None else weights, "weights"), points.terms[0].dtype)
+        batch_shape(x=points.shape, weights=given.shape)
+        query_batch(self.batch_shape, given.shape, "weights")
+        return _leverage(self, points, given)
+
+    @property
+    def lam(self) -> Any:
+        """The smoothing parameter in the data's own units; NumPy float64 if float32 overflows."""
+        return exponential(self.log_lam)
+
+    @property
+    def n(self) -> Array:
+        """The number of observations used."""
+        return self.count.astype(jnp.int32)
+
+    @property
+    def status(self) -> Array:
+        """A `Status` value for each curve."""
+        return self.code.astype(jnp.int32)
+
+    @property
+    def ok(self) -> Array:
+        return self.code == 0
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.df.shape
+
+    def _describe(self) -> str:
+        if is_traced(self):
+            return f"traced, batch_shape={self.batch_shape}"
+        codes = np.asarray(self.code).astype(int)
+        if self.batch_shape:
+            found = zip(*np.unique(codes, return_counts=True), strict=True)
+            counts = [f"{count} {Status(code).name}" for code, count in found]
+            df = np.asarray(self.df)[codes == 0]
+            spread = [f"df from {df.min():.3g} to {df.max():.3g}"] if df.size else []
+            return ", ".join([f"batch_shape={self.batch_shape}", *counts, *spread])
+        if codes:
+            return f"{Status(int(codes)).name}: {Status(int(codes)).message}"
+        numbers = {"df": self.df, "lam": self.lam, "sigma": self.sigma}
+        shown = [f"{name}={float(value):.4g}" for name, value in numbers.items()]
+        return ", ".join([f"n={int(self.count)}", *shown, f"spline={self.spline!r}"])
+
+
+def exponential(log_lam: Array) -> Any:
+    if not is_traced(log_lam) and log_lam.dtype == np.float32:
+        logs = np.asarray(log_lam, np.float64)
+        if (np.isfinite(logs) & (abs(logs) > 87)).any():
+            return np.exp(logs)
+    return jnp.exp(log_lam)
+
+
+def assemble_fit(
+    curve: Curve,
+    posterior: Posterior,
+    summary: Summary,
+    sizes: Sizes,
+    sample: Sample,
+    log_lam: Array,
+    status: Array,
+) -> Fit:
+    """Turn one solver's numbers into the user's units. The curve must be NaN already if failed."""
+    ok, units = status == Status.OK, sample.units
+    unit = units.y_scale * jnp.sqrt(units.weight_scale)
+    interpolates = (sizes.n == sizes.most_df) & (summary.residual_df < 16 * epsilon(unit) * sizes.n)
+    noise = {
+        "sigma": unit * root(divide(summary.rss, summary.residual_df)),
+        "gcv": unit * criteria.gcv(summary, sizes) * unit,
+    }
+    reml = (
+        criteria.reml(summary, sizes)
+        + (sizes.n - sizes.least_df) * jnp.log(units.y_scale)
+        - sample.log_weight_sum() / 2
+    )
+    return Fit(
+        spline=curve,
+        posterior=posterior,
+        weight_scale=units.weight_scale,
+        count=sizes.n,
+        code=status.astype(unit.dtype),
+        **nan_unless(ok, {"log_lam": log_lam, "df": summary.df, "reml": reml}),
+        **nan_unless(ok & ~interpolates, noise),
+    )
+
+
+def raise_if_failed(status: Array, on_host: bool) -> None:
+    """One curve of host data fails loudly. Anything else carries its status."""
+    if on_host and not status.shape and not is_traced(status) and (code := int(status)):
+        raise ValueError(Status(code).message)
+
+
+def _map_points(function: Any, fit: Fit, *queries: Any) -> Array:
+    fit, *queries = common_precision((fit, *queries))  # type: ignore[assignment]
+    shares = [(query, query_batch(fit.batch_shape, query.shape)) for query in queries]
+    return map_batch(function, (fit, fit.batch_shape), *shares)
+
+
+def _variance(fit: Fit, points: Points, deriv: int) -> tuple[Array, Array]:
+    return fit.posterior.variance(fit.spline, fit.spline._origin.offsets(points), deriv)
+
+
+@partial(jax.jit, static_argnames="deriv")
+def _standard_error(fit: Fit, points: Points, deriv: int) -> Array:
+    def one(fit: Fit, points: Points) -> Array:
+        variance, x_unit = _variance(fit, points, deriv)
+        known = ~jnp.isnan(variance) & ~jnp.isnan(fit.sigma)
+        bounded = known & (variance < jnp.inf)
+        sigma = jnp.where(bounded, fit.sigma, 0) / jnp.sqrt(fit.weight_scale)
+        error = per_unit(sigma * root(jnp.where(bounded, variance, 0)), x_unit, deriv)
+        return jnp.where(bounded, error, jnp.where(known, jnp.inf, jnp.nan))
+
+    return _map_points(one, fit, points)
+
+
+@jax.jit
+def _leverage(fit: Fit, points: Points, weights: Array) -> Array:
+    def one(fit: Fit, points: Points, weights: Array) -> Array:
+        variance = _variance(fit, points, 0)[0]
+        shape = np.broadcast_shapes(variance.shape, weights.shape)
+        variance, weights = jnp.broadcast_to(variance, shape), jnp.broadcast_to(weights, shape)
+        known = fit.ok & ~jnp.isnan(variance) & ~(weights < 0)
+        counts = known & (weights > 0)
+        share = jnp.where(counts, weights, 0) / fit.weight_scale
+        return nan_unless(known, share * jnp.where(counts, variance, 0))
+
+    return _map_points(one, fit, points, weights)

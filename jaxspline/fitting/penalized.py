@@ -1,0 +1,218 @@
+"""`penalized_spline`: least squares on a basis, with a roughness penalty."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspline.bases import knots as placing
+from jaxspline.bases.basis import Basis
+from jaxspline.bases.bspline import BSplineBasis
+from jaxspline.bases.penalties import Penalty
+from jaxspline.bases.spline import Spline, assemble_spline, check_basis
+from jaxspline.fitting.data import Columns, Data, Sample, clean, usable_rows
+from jaxspline.fitting.fit import Fit, assemble_fit, raise_if_failed
+from jaxspline.fitting.smoothness import Smoothness
+from jaxspline.polynomial.pieces import place
+from jaxspline.polynomial.powers import differentiate
+from jaxspline.solvers.on_basis import BasisSolver
+from jaxspline.solvers.variance import Variance
+from jaxspline.support.arrays import (
+    common_precision,
+    epsilon,
+    frozen_unless,
+    nan_unless,
+    take,
+)
+from jaxspline.support.batching import batch_shape, map_batch
+from jaxspline.support.host import ArrayLike, cast
+from jaxspline.support.origin import Origin, Points
+from jaxspline.support.status import Status, first_fault
+
+DEFAULT_INTERIOR_KNOTS = 36
+MAX_SIZE = 4096
+
+
+def penalized_spline(
+    x: ArrayLike,
+    y: ArrayLike,
+    basis: Basis | None = None,
+    *,
+    lam: ArrayLike | str | None = None,
+    df: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    penalty: str = "derivative",
+    order: int = 2,
+) -> Fit:
+    """Fit the curve f in a basis that minimises `sum(w * (y - f(x))**2) + lam * roughness(f)`.
+
+    Args:
+        x, y: observations on the last axis, in any order. Leading axes make a batch of curves.
+            A NaN marks its row as absent.
+        basis: by default, cubic B-splines with 36 interior knots, at the quantiles of x (evenly
+            spaced for the difference penalty).
+        lam: a number from 0 to inf in the data's own units, or the criterion that chooses it for
+            each curve: "reml" (the default), "gcv" or "loocv".
+        df: the effective degrees of freedom, in place of lam.
+        weights: the w above, never squared. Zero marks a row as absent.
+        penalty: "derivative" for the integral of the squared `order`-th derivative over the
+            knots' range, or "difference" for the sum of squared differences of the coefficients.
+        order: of the derivative or the differences.
+
+    >>> x = np.linspace(0, 1, 50)
+    >>> fit = js.penalized_spline(x, np.sin(6 * x), df=8)
+    >>> round(float(fit.df), 2), round(float(fit(0.5)), 2)
+    (8.0, 0.14)
+    """
+    columns = Columns.read(x, y, weights)
+    measure = Penalty.checked(penalty, order, None if basis is None else check_basis(basis))
+    if basis is None:
+        basis, data = _default_basis(columns, measure)
+    else:
+        data = data_for(basis, measure, columns)
+    smoothness = Smoothness.read(lam, df, data.y.dtype)
+    amount = {"lam" if df is None else "df": smoothness.shape}
+    batch_shape(data=columns.batch_shape, basis=basis.batch_shape, **amount)
+    fit = _fit_batch(basis, data, smoothness, measure)
+    raise_if_failed(fit.code, columns.on_host)
+    return fit
+
+
+def data_for(basis: Basis, penalty: Penalty, columns: Columns) -> Data:
+    if basis.size > MAX_SIZE:
+        raise ValueError(
+            f"basis has {basis.size} functions, and a fit takes at most {MAX_SIZE}, since its time "
+            "grows with the cube of that number. Use fewer knots, or js.smoothing_spline."
+        )
+    dtype = columns.precision(basis.offsets)
+    x = basis.origin.locate(columns.x, dtype)
+    return columns.to_data(x, dtype, levelled=_constants_are_free(basis, penalty))
+
+
+def _constants_are_free(basis: Basis, penalty: Penalty) -> bool:
+    return penalty.order > 0 and basis.extrapolate != "zero"
+
+
+def _default_basis(columns: Columns, penalty: Penalty) -> tuple[Basis, Data]:
+    """Its size does not depend on n, so that padding with absent rows changes nothing."""
+    dtype = columns.precision()
+    origin, x = columns.split(columns.x, dtype)
+    data = columns.to_data(Points((x,), True), dtype, levelled=penalty.order > 0)
+    even = penalty.kind == "difference"
+    if columns.on_host:
+        knots = cast(_default_knots(x, data.y, data.weights, even, np), dtype)
+    else:
+        knots = _device_default_knots(x, data.y, data.weights, even, jnp)
+    origin = Origin(
+        *(np.broadcast_to(part, knots.shape[:-1]) for part in (origin.high, origin.low)),
+        origin.dated,
+    )
+    degree = 3 if even else max(3, penalty.order)
+    options = {"degree": degree, "extrapolate": "linear"}
+    return BSplineBasis._assemble(offsets=knots, origin=origin, **options), data
+
+
+def _default_knots(x: Any, y: Any, weights: Any, even: bool, xp: Any) -> Any:
+    usable = usable_rows(x, y, weights, xp)
+    if xp is not np or not usable.all():
+        x = xp.where(usable, xp.broadcast_to(x, usable.shape), np.nan)
+    count = DEFAULT_INTERIOR_KNOTS + 2
+    knots = (placing.host_quantiles if xp is np else placing.quantiles)(x, 2 if even else count)
+    if even:
+        return placing.spread(
+            knots[..., 0], knots[..., 1], xp.linspace(0, 1, count, dtype=x.dtype), xp
+        )
+    return knots
+
+
+_device_default_knots = jax.jit(_default_knots, static_argnames=("even", "xp"))
+
+
+class Prepared(NamedTuple):
+    """One curve's inputs, safe to compute with even if the status is not OK."""
+
+    basis: Basis
+    sample: Sample
+    # The user's log lam less the solver's.
+    log_unit: Array
+    status: Array
+
+
+def prepare(basis: Basis, penalty: Penalty, data: Data, fault: Array) -> Prepared:
+    """Check one curve's data against its basis. `fault` is the status of the other arguments."""
+    sample = clean(data, basis.origin, levelled=_constants_are_free(basis, penalty))
+    in_order, basis = basis._checked()
+    outside = (sample.lo < basis.offsets[0]) | (sample.hi > basis.offsets[-1])
+    status = first_fault(
+        (sample.status != 0, sample.status),
+        (~in_order, Status.BAD_KNOTS),
+        (~penalty.exists(basis), Status.REPEATED_KNOTS),
+        (outside & (basis.extrapolate == "nan"), Status.OUTSIDE_KNOTS),
+        (fault != 0, fault),
+    )
+    log_unit = penalty.log_units(basis)[0] + jnp.log(sample.units.weight_scale)
+    return Prepared(*frozen_unless(status == 0, (basis, sample)), log_unit, status)
+
+
+@partial(jax.jit, static_argnames="penalty")
+def _fit_batch(basis: Basis, data: Data, smoothness: Smoothness, penalty: Penalty) -> Fit:
+    def one(basis: Basis, smoothness: Smoothness, *data: Any) -> Fit:
+        return fit_on_basis(basis, penalty, Data(*data), smoothness, smoothness.lam_status())
+
+    basis, data, smoothness = common_precision((basis, data, smoothness))
+    shared = [(basis, basis.batch_shape), (smoothness, smoothness.shape)]
+    return map_batch(one, *shared, *data.arguments())
+
+
+def fit_on_basis(
+    basis: Basis, penalty: Penalty, data: Data, smoothness: Smoothness, fault: Array
+) -> Fit:
+    """Fit one curve. `fault` is the status so far."""
+    safe, sample, log_unit, status = prepare(basis, penalty, data, fault)
+    solver = BasisSolver.of(safe, penalty, sample.x, sample.y, sample.weights)
+    smoothness = frozen_unless(status == 0, smoothness)
+    log_lam = smoothness.resolve(solver, log_unit)
+    coef, covariance_root, summary = solver.solve(log_lam)
+
+    coef *= sample.units.y_scale
+    df_status = smoothness.status(solver.sizes)
+    status = first_fault(
+        (status != 0, status),
+        (df_status != 0, df_status),
+        (~jnp.isfinite(coef).all(), Status.NOT_FINITE),
+    )
+    system = solver.system
+    # At lam = 0 the variance is infinite wherever the data leave the curve free.
+    limit = jnp.where(
+        log_lam < system.log_floor, jnp.exp(-system.log_weight) / epsilon(coef), jnp.inf
+    )
+    coef, covariance_root = nan_unless(status == 0, (coef, covariance_root))
+    return assemble_fit(
+        assemble_spline(basis, coef, sample.units.level),
+        CoefficientPosterior(covariance_root, limit),
+        summary._replace(log_det=summary.log_det + 2 * penalty.log_units(safe)[1]),
+        solver.sizes,
+        sample,
+        smoothness.given_log_lam() if smoothness.given else log_lam + log_unit,
+        status,
+    )
+
+
+class CoefficientPosterior(NamedTuple):
+    covariance_root: Array
+    # A variance above this is infinite.
+    limit: Array
+
+    def variance(self, curve: Spline, x: Array, deriv: int) -> tuple[Array, Array]:
+        in_order, basis = curve.basis._checked()
+        ok = in_order & jnp.isfinite(self.covariance_root).all()
+        frame = basis._frame()
+        piece, t, valid = place(basis.offsets, frame, ok & basis._defined(), x, basis.periodic)
+        live = basis._live(frame)
+        live = live._replace(polynomials=differentiate(live.polynomials, deriv))
+        variance = Variance.of(live.combine(jnp.where(ok, self.covariance_root, 0)))(piece, t)
+        variance = jnp.where(variance > self.limit, jnp.inf, variance)
+        return nan_unless(valid, variance), take(frame.scale, piece)

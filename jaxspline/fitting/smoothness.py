@@ -1,0 +1,73 @@
+"""How smooth the user wants the curve: a lam, a criterion or a df."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspline.fitting.criteria import CRITERIA
+from jaxspline.fitting.search import choose_log_lam
+from jaxspline.solvers.summary import Searchable, Sizes
+from jaxspline.support.arrays import frozen
+from jaxspline.support.batching import Shape
+from jaxspline.support.checks import one_of
+from jaxspline.support.host import ArrayLike, Host, cast, read
+from jaxspline.support.pytree import Pytree, static
+from jaxspline.support.status import Status, first_fault
+
+
+class Smoothness(Pytree):
+    # "lam", "log_lam" or "df", which `value` then holds, or the name of a criterion.
+    rule: str = static()
+    value: Any
+
+    @staticmethod
+    def read(lam: ArrayLike | str | None, df: ArrayLike | None, dtype: np.dtype) -> "Smoothness":
+        if df is not None:
+            if lam is not None:
+                raise ValueError(f"give lam or df, not both; found lam={lam!r} and df={df!r}.")
+            return Smoothness("df", cast(read(df, "df"), dtype))
+        if lam is None or isinstance(lam, str):
+            rule = one_of("reml" if lam is None else lam, "lam, if not a number,", CRITERIA)
+            return Smoothness(rule, np.zeros((), dtype))
+        values = read(lam, "lam")
+        if not isinstance(values, Host):
+            return Smoothness("lam", cast(values, dtype))
+        with np.errstate(divide="ignore", invalid="ignore"):  # lam itself may overflow float32
+            return Smoothness("log_lam", cast(np.log(values.minus()), dtype))
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def given(self) -> bool:
+        return self.rule in ("lam", "log_lam")
+
+    def given_log_lam(self) -> Array:
+        """NaN for a bad lam. At 0 and inf the derivative is zero."""
+        if self.rule == "log_lam":
+            return self.value
+        ordinary = (self.value > 0) & (self.value < jnp.inf)
+        at_ends = jnp.log(frozen(self.value))
+        return jnp.where(ordinary, jnp.log(jnp.where(ordinary, self.value, 1)), at_ends)
+
+    def given_to_solver(self, log_unit: Array) -> Array:
+        log_lam = self.given_log_lam()
+        return jnp.where(jnp.isnan(log_lam), 0, log_lam - log_unit)
+
+    def resolve(self, solver: Searchable, log_unit: Array) -> Array:
+        """The solver's log lam, which is the user's less `log_unit`."""
+        if self.given:
+            return self.given_to_solver(log_unit)
+        return choose_log_lam(self.rule, solver, jnp.where(jnp.isfinite(self.value), self.value, 0))
+
+    def status(self, sizes: Sizes) -> Array:
+        if self.rule == "df":
+            reachable = (self.value >= sizes.least_df) & (self.value <= sizes.most_df)
+            return first_fault((~reachable, Status.BAD_DF))
+        return self.lam_status()
+
+    def lam_status(self) -> Array:
+        return first_fault((self.given & jnp.isnan(self.given_log_lam()), Status.BAD_LAM))

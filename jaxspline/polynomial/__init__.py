@@ -1,0 +1,1 @@
+"""Piecewise polynomials: find the span, evaluate, differentiate, integrate, sum per span."""

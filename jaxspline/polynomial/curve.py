@@ -1,0 +1,231 @@
+"""What every curve can do, written once on its polynomial pieces."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspline.polynomial import pieces as calculus
+from jaxspline.polynomial import powers
+from jaxspline.polynomial.pieces import Pieces
+from jaxspline.polynomial.spans import Frame, in_order, read_knots
+from jaxspline.support.arrays import common_precision, frozen_unless, nan_unless
+from jaxspline.support.batching import Shape, batch_shape, map_batch, query_batch
+from jaxspline.support.checks import whole_number
+from jaxspline.support.host import ArrayLike, cast, precision, read
+from jaxspline.support.origin import Origin, Points
+from jaxspline.support.pytree import Pytree
+
+
+class Curve(Pytree):
+    """A piecewise polynomial function of x, or a batch of them."""
+
+    # Added to the pieces, so that y on a large offset keeps its digits.
+    level: Origin
+
+    @property
+    def batch_shape(self) -> Shape:
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> np.dtype:
+        raise NotImplementedError
+
+    @property
+    def _origin(self) -> Origin:
+        raise NotImplementedError
+
+    def _pieces(self) -> Pieces:
+        """One curve's pieces, in x less its origin and y less its level."""
+        raise NotImplementedError
+
+    def _map(self, function: Callable[..., Any], *arguments: tuple[Any, Shape]) -> Any:
+        """`function(curve, *arguments)` for each curve of the batch."""
+        return map_batch(function, (self, self.batch_shape), *arguments)
+
+    def _locate(self, x: ArrayLike, name: str = "x") -> Points:
+        values = read(x, name, dates=True)
+        query_batch(self.batch_shape, values.shape, name)
+        return self._origin.locate(values, precision(self, values), name)
+
+    def _map_points(self, function: Callable[..., Any], *queries: Any) -> Any:
+        """`function(curve, *queries)` for each curve and its own share of the queries."""
+        curve, *queries = common_precision((self, *queries))  # type: ignore[assignment]
+        shares = [(query, query_batch(self.batch_shape, query.shape)) for query in queries]
+        return curve._map(function, *shares)
+
+    def _levelled_pieces(self) -> Pieces:
+        pieces = self._pieces()
+        return pieces._replace(coef=pieces.coef.at[:, 0].set(self.level.add_to(pieces.coef[:, 0])))
+
+    def __call__(self, x: ArrayLike, deriv: int = 0) -> Array:
+        """The curve, or its `deriv`-th derivative, at x.
+
+        One curve maps any shape of x to the same shape. A batch of shape B maps a number to
+        shape B, and shape (m,) or B + (m,) to B + (m,).
+        """
+        return _evaluate(self, self._locate(x), whole_number(deriv, "deriv"))
+
+    def derivative(self, order: int = 1) -> "Curve":
+        """The derivative as a curve, outside the knots too."""
+        return _derivative(self, whole_number(order, "order"))
+
+    def antiderivative(self) -> "PiecewisePolynomial":
+        """The antiderivative that is zero at the first knot, outside the knots too."""
+        return _antiderivative(self)
+
+    def integrate(self, a: ArrayLike, b: ArrayLike) -> Array:
+        """The exact integral from a to b. The limits broadcast, and pair with a batch as x does."""
+        lower, upper = self._locate(a, "a"), self._locate(b, "b")
+        batch_shape(a=lower.shape, b=upper.shape)
+        return _integrate(self, lower, upper)
+
+    def roughness(self, order: int = 2) -> Array:
+        """The exact integral of the squared derivative over the knots' range, span by span."""
+        return _roughness(self, whole_number(order, "order"))
+
+
+class PiecewisePolynomial(Curve):
+    """A curve given by its polynomials, with explicit tails and no basis.
+
+    Args:
+        knots: k nondecreasing breakpoints.
+        coef: shape (..., k + 1, degree + 1). The rows are the left tail, the k - 1 spans and the
+            right tail, each in rising powers of x less its left knot. The left tail is in powers
+            of x less the first knot.
+
+    >>> ramp = js.PiecewisePolynomial([0, 2], [[0, 0], [0, 1], [2, 0]])
+    >>> ramp([-1, 1, 5]).tolist()
+    [0.0, 1.0, 2.0]
+    """
+
+    origin: Origin
+    pieces: Pieces
+
+    def __init__(self, knots: ArrayLike, coef: ArrayLike) -> None:
+        breaks, table = read_knots(knots), read(coef, "coef")
+        if table.ndim < 2 or table.shape[-2] != breaks.shape[-1] + 1 or not table.shape[-1]:
+            raise ValueError(
+                f"coef must have shape (..., {breaks.shape[-1] + 1}, degree + 1), a row for each "
+                f"span and each tail, found {table.shape}."
+            )
+        batch_shape(knots=breaks.shape[:-1], coef=table.shape[:-2])
+        dtype = precision(breaks, table)
+        self._set(**vars(_from_powers(*Origin.split(breaks, dtype), cast(table, dtype))))
+
+    @property
+    def knots(self) -> Any:
+        return self.origin.restore(self.pieces.knots)
+
+    @property
+    def coef(self) -> Array:
+        """The polynomials in the form that the constructor takes."""
+        return _to_powers(self)
+
+    @property
+    def degree(self) -> int:
+        return self.pieces.coef.shape[-1] - 1
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.pieces.knots.shape[:-1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.pieces.coef.dtype
+
+    @property
+    def _origin(self) -> Origin:
+        return self.origin
+
+    def _pieces(self) -> Pieces:
+        return self.pieces
+
+    def _describe(self) -> str:
+        return f"degree={self.degree}, {self.pieces.knots.shape[-1]} knots{batch_note(self)}"
+
+
+def batch_note(tree: Any) -> str:
+    return f", batch_shape={tree.batch_shape}" if tree.batch_shape else ""
+
+
+def from_pieces(pieces: Pieces, origin: Origin, level: Origin | None = None) -> PiecewisePolynomial:
+    level = Origin.zero((), pieces.coef.dtype) if level is None else level
+    return PiecewisePolynomial._assemble(level=level, origin=origin, pieces=pieces)
+
+
+@jax.jit
+def _from_powers(origin: Origin, knots: Array, coef: Array) -> PiecewisePolynomial:
+    def build(origin: Origin, knots: Array, coef: Array) -> PiecewisePolynomial:
+        ok = in_order(knots)
+        knots, coef = frozen_unless(ok, (knots, coef))
+        anchor = jnp.concatenate([knots[:1], knots])
+        pieces = Pieces(knots, Frame(anchor, jnp.ones_like(anchor)), nan_unless(ok, coef))
+        return from_pieces(pieces, origin)
+
+    rows = knots.shape[:-1]
+    return map_batch(build, (origin, rows), (knots, rows), (coef, coef.shape[:-2]))
+
+
+@jax.jit
+def _to_powers(curve: Curve) -> Array:
+    def one(curve: Curve) -> Array:
+        pieces = curve._levelled_pieces()
+        anchor, scale = pieces.frame
+        left = (jnp.concatenate([pieces.knots[:1], pieces.knots]) - anchor) / scale
+        terms = [
+            powers.horner(powers.differentiate(pieces.finite_coef, order, scale), left)
+            / math.factorial(order)
+            for order in range(pieces.coef.shape[-1])
+        ]
+        return nan_unless(pieces.defined[:, None], jnp.stack(terms, -1))
+
+    return curve._map(one)
+
+
+@partial(jax.jit, static_argnames="deriv")
+def _evaluate(curve: Curve, points: Points, deriv: int) -> Array:
+    def one(curve: Curve, points: Points) -> Array:
+        value = calculus.evaluate(curve._pieces(), curve._origin.offsets(points), deriv)
+        return value if deriv else curve.level.add_to(value)
+
+    return curve._map_points(one, points)
+
+
+@partial(jax.jit, static_argnames="order")
+def _derivative(curve: Curve, order: int) -> PiecewisePolynomial:
+    def one(curve: Curve) -> PiecewisePolynomial:
+        pieces = calculus.derivative(curve._pieces(), order)
+        return from_pieces(pieces, curve._origin, None if order else curve.level)
+
+    return curve._map(one)
+
+
+@jax.jit
+def _antiderivative(curve: Curve) -> PiecewisePolynomial:
+    def one(curve: Curve) -> PiecewisePolynomial:
+        return from_pieces(calculus.antiderivative(curve._levelled_pieces()), curve._origin)
+
+    return curve._map(one)
+
+
+@jax.jit
+def _integrate(curve: Curve, lower: Points, upper: Points) -> Array:
+    def one(curve: Curve, lower: Points, upper: Points) -> Array:
+        a, b = jnp.broadcast_arrays(curve._origin.offsets(lower), curve._origin.offsets(upper))
+        return calculus.definite_integral(curve._levelled_pieces(), a, b)
+
+    return curve._map_points(one, lower, upper)
+
+
+@partial(jax.jit, static_argnames="order")
+def _roughness(curve: Curve, order: int) -> Array:
+    def one(curve: Curve) -> Array:
+        return calculus.roughness(curve._pieces() if order else curve._levelled_pieces(), order)
+
+    return curve._map(one)

@@ -1,0 +1,102 @@
+"""The table of polynomial pieces behind every curve, and its calculus."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxspline.polynomial import powers
+from jaxspline.polynomial.spans import Frame, coordinate, find_piece, wrap
+from jaxspline.support.arrays import frozen, take
+
+
+class Pieces(NamedTuple):
+    """One curve: `coef[i]` is the polynomial of piece i in its frame, or NaN if undefined.
+
+    A curve with a `drift` repeats. That polynomial p, in periods since the first knot, is how it
+    departs from repeating exactly: f(x) = f(wrapped x) + p(x) - p(wrapped x).
+    """
+
+    knots: Array
+    frame: Frame
+    coef: Array
+    drift: Array | None = None
+
+    @property
+    def defined(self) -> Array:
+        return jnp.isfinite(self.coef).all(axis=-1)
+
+    @property
+    def finite_coef(self) -> Array:
+        """Zeros in place of undefined pieces, so that NaN stays out of gradients."""
+        return jnp.where(self.defined[:, None], self.coef, 0)
+
+    def span_ends(self) -> tuple[Array, Array]:
+        """Where each span starts and stops, in its own coordinate."""
+        anchor, scale = self.frame.anchor[1:-1], self.frame.scale[1:-1]
+        return (self.knots[:-1] - anchor) / scale, (self.knots[1:] - anchor) / scale
+
+
+def place(
+    knots: Array, frame: Frame, defined: Array, x: Array, periodic: bool
+) -> tuple[Array, Array, Array]:
+    """Each point's piece, its coordinate there, and whether the curve has a value at it."""
+    finite = jnp.isfinite(x)
+    x = jnp.where(finite, x, frozen(knots[0]))
+    x = wrap(knots, x) if periodic else x
+    piece = find_piece(knots, x)
+    return piece, coordinate(frame, piece, x), finite & take(defined, piece)
+
+
+def evaluate(pieces: Pieces, x: Array, deriv: int = 0) -> Array:
+    knots, frame, _, drift = pieces
+    piece, t, valid = place(knots, frame, pieces.defined, x, drift is not None)
+    coef = powers.differentiate(pieces.finite_coef, deriv, frame.scale)
+    value = powers.horner_by_piece(coef, piece, t)
+    if drift is not None and drift.size > deriv + 1:
+        period = knots[-1] - knots[0]
+        drift = powers.differentiate(drift, deriv, period)
+        x = jnp.where(valid, x, 0)
+        value += powers.horner(drift, (x - knots[0]) / period)
+        value -= powers.horner(drift, (wrap(knots, x) - knots[0]) / period)
+    return jnp.where(valid, value, jnp.nan)
+
+
+def derivative(pieces: Pieces, order: int) -> Pieces:
+    knots, frame, _, drift = pieces
+    coef = powers.differentiate(pieces.finite_coef, order, frame.scale)
+    if drift is not None:
+        drift = powers.differentiate(drift, order, knots[-1] - knots[0])
+    return Pieces(knots, frame, jnp.where(pieces.defined[:, None], coef, jnp.nan), drift)
+
+
+def antiderivative(pieces: Pieces) -> Pieces:
+    """The antiderivative that is zero at the first knot."""
+    knots, frame, _, drift = pieces
+    coef = powers.integrate(pieces.finite_coef) * frame.scale[:, None]
+    entry = jnp.concatenate([knots[:1], knots])
+    at_entry = powers.horner(coef, (entry - frame.anchor) / frame.scale)
+    areas = powers.horner(coef[1:-1], pieces.span_ends()[1]) - at_entry[1:-1]
+    running = jnp.pad(jnp.cumsum(areas), (2, 0))
+    coef = coef.at[:, 0].add(running - at_entry)
+    if drift is not None:
+        drift = powers.integrate(drift) * (knots[-1] - knots[0])
+        drift = drift.at[1].add(running[-1] - drift.sum())
+    defined = pieces.defined & pieces.defined[1:-1].all()
+    return Pieces(knots, frame, jnp.where(defined[:, None], coef, jnp.nan), drift)
+
+
+def definite_integral(pieces: Pieces, a: Array, b: Array) -> Array:
+    known = jnp.isfinite(a) & jnp.isfinite(b)
+    ends = evaluate(antiderivative(pieces), jnp.where(known[None], jnp.stack([a, b]), jnp.nan))
+    return jnp.where(jnp.isnan(ends).any(axis=0), jnp.nan, ends[1] - ends[0])
+
+
+def roughness(pieces: Pieces, order: int) -> Array:
+    """The integral of the squared derivative over the spans, by exact quadrature."""
+    coef = powers.differentiate(pieces.finite_coef, order, pieces.frame.scale)[1:-1]
+    nodes, weights = powers.gauss_rule(coef.shape[-1], coef)
+    start, stop = (end[:, None] for end in pieces.span_ends())
+    values = powers.horner(coef[:, None, :], start + (stop - start) * (nodes[None, :] + 1) / 2)
+    total = (values * jnp.diff(pieces.knots)[:, None] * values * weights[None, :]).sum() / 2
+    return jnp.where(pieces.defined[1:-1].all(), total, jnp.nan)

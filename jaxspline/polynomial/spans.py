@@ -1,0 +1,78 @@
+"""Which piece a point lies in.
+
+With k knots there are k + 1 pieces: the left tail, the k - 1 spans and the right tail. A span
+includes its left end, and the last span that has any width includes its right end too.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspline.support.arrays import frozen, stored, take
+from jaxspline.support.host import ArrayLike, Host, read
+from jaxspline.support.status import Status
+
+
+class Frame(NamedTuple):
+    """Each piece's own coordinate, `t = (x - anchor) / scale`."""
+
+    anchor: Array
+    scale: Array
+
+
+def read_knots(knots: ArrayLike) -> Any:
+    """Knots of the right shape. One row on the host must also be in order."""
+    values = read(knots, "knots", dates=True)
+    if not values.ndim or values.shape[-1] < 2:
+        raise ValueError(
+            f"knots must list at least the two ends on its last axis, found shape {values.shape}. "
+            "For a number of knots use js.uniform_knots or js.quantile_knots."
+        )
+    if isinstance(values, Host) and values.ndim == 1:
+        with np.errstate(invalid="ignore"):
+            if not in_order(values.minus(values.value[0]), np):
+                raise ValueError(Status.BAD_KNOTS.message)
+    return values
+
+
+def in_order(knots: Any, xp: Any = jnp) -> Any:
+    width = knots[..., -1] - knots[..., 0]
+    return (xp.diff(knots) >= 0).all(axis=-1) & (width > 0) & xp.isfinite(width)
+
+
+def find_piece(knots: Array, x: Array) -> Array:
+    """Binary search, unrolled so that it compiles to one pass over x on every device."""
+    knots, x = frozen((knots, x))
+    last = knots[-1]
+    past_last = jnp.maximum(jnp.nextafter(last, jnp.inf), last + jnp.finfo(last.dtype).tiny)
+    levels = knots.size.bit_length()
+    edges = jnp.where(knots == last, past_last, knots)
+    # NaN compares false with everything, so the search never steps into the padding.
+    edges = jnp.pad(edges, (0, 2**levels - knots.size), constant_values=jnp.nan)
+    piece = jnp.zeros_like(x, jnp.int32)
+    for level in reversed(range(levels)):
+        piece = jnp.where(take(edges, piece + (2**level - 1)) <= x, piece + 2**level, piece)
+    return stored(piece)
+
+
+def coordinate(frame: Frame, piece: Array, x: Array) -> Array:
+    """Each point's t in its piece."""
+    return (x - take(frame.anchor, piece)) * take(1 / frame.scale, piece)
+
+
+def wrap(knots: Array, x: Array) -> Array:
+    """Move x by whole periods into the knots' range."""
+    period = knots[-1] - knots[0]
+    return x - frozen(jnp.floor((x - knots[0]) / period)) * period
+
+
+def centred_frame(knots: Array) -> Frame:
+    """Coordinates that run from -1 to 1 over each span and start from 0 at each tail."""
+    half = jnp.diff(knots) / 2
+    whole = knots[-1:] - knots[:1]
+    return Frame(
+        jnp.concatenate([knots[:1], knots[:-1] + half, knots[-1:]]),
+        jnp.concatenate([whole, jnp.where(half > 0, half, whole), whole]),
+    )

@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: each solver turns a lam into the same few numbers."""

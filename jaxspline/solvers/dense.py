@@ -1,0 +1,74 @@
+"""Dense factorisations of small matrices. Their results are constants to every derivative."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+from jax.scipy.linalg import solve_triangular
+
+from jaxspline.support.arrays import frozen, matmul
+
+Result = TypeVar("Result")
+
+
+def _one_at_a_time(factorise: Callable[[Array], Result]) -> Callable[[Array], Result]:
+    """Make `vmap` loop over the matrices on the CPU.
+
+    There, a batched LAPACK call of JAX 0.10 holds one thread of the pool while it waits for the
+    others, so as many concurrent calls as there are cores hang for ever.
+    """
+    looping = sequential_vmap(factorise)
+    return lambda matrix: lax.platform_dependent(frozen(matrix), cpu=looping, default=factorise)
+
+
+@_one_at_a_time
+def pivot_rows(matrix: Array) -> Array:
+    """The rows in the order in which Gaussian elimination picks them."""
+    return lax.linalg.lu(matrix)[2]
+
+
+@_one_at_a_time
+def upper_triangle(matrix: Array) -> Array:
+    """R of the QR factorisation."""
+    return jnp.linalg.qr(matrix, mode="r") if matrix.shape[1] else matrix[:0]
+
+
+@_one_at_a_time
+def invert_triangle(triangle: Array) -> Array:
+    return solve_triangular(triangle, jnp.eye(len(triangle), dtype=triangle.dtype))
+
+
+@_one_at_a_time
+def orthonormalise(matrix: Array) -> tuple[Array, Array]:
+    """Q and the inverse of R, each row of Q accurate to its own size."""
+    # Householder QR keeps light rows accurate only if the heavy ones are its pivots.
+    order = lax.linalg.lu(matrix)[2]
+    q, triangle = jnp.linalg.qr(matrix[order])
+    inverse = solve_triangular(triangle, jnp.eye(len(triangle), dtype=triangle.dtype))
+    return jnp.zeros_like(q).at[order].set(q, unique_indices=True), inverse
+
+
+@_one_at_a_time
+def singular(matrix: Array) -> tuple[Array, Array]:
+    """Falling singular values, and the right singular vectors in rows."""
+    _, values, vectors = jnp.linalg.svd(matrix, full_matrices=False)
+    return values, vectors
+
+
+@jax.custom_jvp
+def near_identity(change: Array) -> tuple[Array, Array]:
+    """S with `S @ S.T = inv(I + change)`, and `log det(I + change)`, for a change that is zero.
+
+    Only the derivatives are of interest, and they are right to every order.
+    """
+    return jnp.eye(len(change), dtype=change.dtype), jnp.zeros((), change.dtype)
+
+
+@near_identity.defjvp
+def _near_identity_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    root, log_det = near_identity(*primals)
+    whitened = matmul(root.T, matmul(tangents[0], root))
+    return (root, log_det), (-matmul(root, whitened) / 2, jnp.trace(whitened))

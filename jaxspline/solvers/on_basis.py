@@ -1,0 +1,94 @@
+"""The solver for a curve on any basis: from observations to the numbers that criteria need."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxspline.bases.basis import Basis, Live
+from jaxspline.bases.penalties import Penalty
+from jaxspline.polynomial.powers import horner_by_piece
+from jaxspline.polynomial.spans import coordinate, find_piece, wrap
+from jaxspline.polynomial.sums import sum_chunks
+from jaxspline.solvers import local_fits
+from jaxspline.solvers.local_fits import Centres, Observations, Rows, Sums
+from jaxspline.solvers.penalized import Solution, System, build_system, solve
+from jaxspline.solvers.spectral import Spectrum, decompose
+from jaxspline.solvers.summary import Sizes, Summary
+from jaxspline.solvers.variance import Variance
+from jaxspline.support.arrays import epsilon, frozen
+
+
+class Layout(NamedTuple):
+    """The data sorted into pieces, and the basis in each piece's own coordinate."""
+
+    data: Observations
+    centres: Centres
+    live: Live
+    # For each training set.
+    sums: Sums
+
+    @staticmethod
+    def of(
+        basis: Basis, x: Array, y: Array, weights: Array, fold: Array | None = None, folds: int = 1
+    ) -> "Layout":
+        x = wrap(basis.offsets, x) if basis.periodic else x
+        data = Observations(find_piece(basis.offsets, x), x, y, weights, fold)
+        centres, sums = local_fits.summarise(data, basis._frame(), basis.degree, folds)
+        return Layout(data, centres, basis._live(centres.frame), sums)
+
+    def system(self, sums: Sums, basis: Basis, penalty: Penalty) -> tuple[System, Rows]:
+        root = penalty.root(basis, unit=frozen(basis.offsets[-1] - basis.offsets[0]))
+        null_space = penalty.null_space(basis)
+        return build_system(sums, self.centres, self.live, root, null_space, basis.periodic)
+
+
+class BasisSolver(NamedTuple):
+    layout: Layout
+    system: System
+    # Present in the scout, whose lam cost next to nothing.
+    spectrum: Spectrum | None = None
+
+    @staticmethod
+    def of(basis: Basis, penalty: Penalty, x: Array, y: Array, weights: Array) -> "BasisSolver":
+        layout = Layout.of(basis, x, y, weights)
+        sums = Sums(*(total[0] for total in layout.sums))
+        system, rows = layout.system(sums, basis, penalty)
+        within = local_fits.unexplained(layout.data, layout.centres, sums, rows)
+        n = weights.astype(bool).sum(dtype=jnp.int32).astype(x.dtype)
+        return BasisSolver(layout, system._replace(unexplained=system.unexplained + within, n=n))
+
+    @property
+    def sizes(self) -> Sizes:
+        system = self.system
+        weight = system.rank * jnp.exp(system.log_weight)
+        return Sizes(system.n, system.least_df, system.rank, weight * (4 * epsilon(weight)) ** 2)
+
+    def solve(self, log_lam: Array) -> Solution:
+        return self.spectrum.solve(log_lam) if self.spectrum else solve(self.system, log_lam)
+
+    def summary(self, log_lam: Array) -> Summary:
+        return self.solve(log_lam).summary
+
+    def leave_one_out(self, log_lam: Array) -> Array:
+        data, centres, live, _ = self.layout
+        coef, covariance_root, _ = self.solve(log_lam)
+        curve, variance = live.combine(coef), Variance.of(live.combine(covariance_root))
+
+        def add_up(fit: Any, piece: Array, x: Array, y: Array, weights: Array) -> Array:
+            (frame, curve, variance), w = fit, weights.astype(x.dtype)
+            t = jnp.where(w > 0, coordinate(frame, piece, x), 0)
+            residual = y - horner_by_piece(curve, piece, t)
+            slack = 1 - w * variance(piece, t)
+            # With leverage within rounding of one, the quotient is noise: rule this lam out.
+            sound = slack > 256 * epsilon(slack)
+            return jnp.where(sound, w * (residual / jnp.where(sound, slack, 1)) ** 2, jnp.inf).sum()
+
+        return sum_chunks(add_up, (centres.frame, curve, variance), *data.columns())
+
+    def scout(self) -> "BasisSolver":
+        return frozen(self)._replace(spectrum=decompose(self.system))
+
+    def grid(self) -> Array:
+        assert self.spectrum
+        return self.spectrum.grid(self.system.log_floor)

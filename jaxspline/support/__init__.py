@@ -1,0 +1,1 @@
+"""What every floor needs: pytrees, batches, host values and statuses."""

@@ -1,0 +1,115 @@
+"""Small array tools: exact products, and control over where derivatives flow."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Tree = TypeVar("Tree")
+
+# Without HIGHEST, recent NVIDIA cards round float32 products to ten bits.
+matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+
+def frozen(tree: Tree) -> Tree:
+    """The same values, as constants to every derivative."""
+    return lax.stop_gradient(tree)
+
+
+def variation(value: Array) -> Array:
+    """Zero, with the derivatives of `value`."""
+    return value - frozen(value)
+
+
+def with_value(exact: Array, differentiable: Array) -> Array:
+    """The value of `exact`, with the derivatives of a formula that equals it but for rounding."""
+    return frozen(exact) + variation(differentiable)
+
+
+def frozen_unless(ok: Array, tree: Tree) -> Tree:
+    """Cut derivatives where `ok` is false, so that no NaN flows back from a failed curve."""
+
+    def gate(leaf: Array) -> Array:
+        return jnp.where(ok, leaf, frozen(leaf)) if is_float(leaf) else leaf
+
+    return jax.tree.map(gate, tree)
+
+
+def nan_unless(ok: Array, tree: Tree) -> Tree:
+    """NaN in every leaf where `ok` is false; such entries take no cotangent."""
+    return jax.tree.map(lambda leaf: jnp.where(ok, leaf, jnp.nan), tree)
+
+
+def divide(top: Array | float, bottom: Array) -> Array:
+    """`top / bottom`, and zero where `bottom` is zero, in derivatives too."""
+    nonzero = bottom != 0
+    return jnp.where(nonzero, top / jnp.where(nonzero, bottom, 1), 0)
+
+
+def root(square: Array) -> Array:
+    """The square root, with value and derivatives zero where `square` is not positive."""
+    positive = square > 0
+    return jnp.where(positive, jnp.sqrt(jnp.where(positive, square, 1)), 0)
+
+
+def take(table: Array, index: Array) -> Array:
+    """`table[index]` for indices known to be in range."""
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def only_if(needed: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+    """`compute()` where needed, for work that is rare and is not differentiated.
+
+    Under `vmap` a `cond` always runs both branches. A loop runs only if some curve needs it.
+    """
+
+    def once(state: tuple[Array, Tree]) -> tuple[Array, Tree]:
+        return jnp.zeros_like(state[0]), compute()
+
+    return lax.while_loop(lambda state: state[0], once, (needed, otherwise))[1]
+
+
+@jax.custom_jvp
+def stored(array: Array) -> Array:
+    """Make the CPU compute this array, of floats or indices, once.
+
+    XLA would fuse its computation into each consumer, repeat it there and lose vectorisation.
+    JAX 0.10 fuses across `optimization_barrier`, but not across a loop, even one that never runs.
+    """
+    if array.size < 4096:
+        return array
+
+    def through_loop(array: Array) -> Array:
+        def never(array: Array) -> Array:
+            first = array.ravel()[0]
+            return first + 1 < first if is_float(array) else first < 0
+
+        return lax.while_loop(never, lambda array: array + 1, array)
+
+    return lax.platform_dependent(array, cpu=through_loop, default=lambda array: array)
+
+
+stored.defjvp(lambda primals, tangents: (stored(*primals), *tangents))
+
+
+def epsilon(array: Array) -> float:
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def is_float(array: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(array), jnp.floating)
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def common_precision(tree: Tree) -> Tree:
+    """Cast the floating leaves to the widest precision among them."""
+    floats = [leaf.dtype for leaf in jax.tree.leaves(tree) if is_float(leaf)]
+    dtype = max(floats, key=lambda dtype: dtype.itemsize)
+    return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)

@@ -1,0 +1,55 @@
+"""Run a function of one curve over leading axes that broadcast."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+Shape = tuple[int, ...]
+Result = TypeVar("Result")
+
+
+def batch_shape(**shapes: Shape) -> Shape:
+    """Broadcast the named batch shapes, or say which of them disagree."""
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        found = ", ".join(f"{name} has {shape}" for name, shape in shapes.items() if shape)
+        raise ValueError(
+            f"the batch shapes do not broadcast: {found}. Give each one entry per curve, or one "
+            "for all curves."
+        ) from None
+
+
+def map_batch(function: Callable[..., Result], *arguments: tuple[Any, Shape]) -> Result:
+    """Map over `(tree, batch shape)` pairs. What is shared along an axis is not copied."""
+    batch = np.broadcast_shapes(*(shape for _, shape in arguments))
+    if not batch:
+        return function(*(tree for tree, _ in arguments))
+    trees, axes, inner_shapes = [], [], []
+    for tree, shape in arguments:
+        leads = len(shape) == len(batch)
+        varies = leads and shape[0] == batch[0]
+        trees.append(jax.tree.map(lambda leaf: leaf[0], tree) if leads and not varies else tree)
+        axes.append(0 if varies else None)
+        inner_shapes.append(shape[1:] if leads else shape)
+
+    def inner(*trees: Any) -> Result:
+        return map_batch(function, *zip(trees, inner_shapes, strict=True))
+
+    return jax.vmap(inner, in_axes=axes)(*trees)
+
+
+def query_batch(batch: Shape, query: Shape, name: str = "x") -> Shape:
+    """The leading axes of a query that pair up with a batch of curves."""
+    if not batch or len(query) <= 1:
+        return ()
+    leading = query[:-1]
+    pairs = zip(reversed(leading), reversed(batch), strict=False)
+    if len(leading) > len(batch) or any(own not in (1, curves) for own, curves in pairs):
+        raise ValueError(
+            f"{name} has shape {query}, but a batch of shape {batch} takes a number, m points "
+            f"for all curves, or shape {batch} + (m,) for each curve's own points."
+        )
+    return leading

@@ -1,0 +1,54 @@
+"""Sorting, which XLA does slowly on the CPU, by the fastest way that the input allows."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxspline.support.arrays import frozen, is_traced, only_if
+
+
+@jax.custom_jvp
+def sort(x: Array) -> Array:
+    """Sort the last axis, NaN last. As integers, floats sort several times faster."""
+    integer = jnp.dtype(f"int{8 * x.dtype.itemsize}")
+
+    def flip_negatives(bits: Array) -> Array:
+        return jnp.where(bits < 0, bits ^ jnp.iinfo(integer).max, bits)
+
+    keys = flip_negatives(lax.bitcast_convert_type(jnp.where(jnp.isnan(x), jnp.nan, x), integer))
+    return lax.bitcast_convert_type(flip_negatives(lax.sort(keys, is_stable=False)), x.dtype)
+
+
+@sort.defjvp
+def _sort_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return jax.jvp(jnp.sort, primals, tangents)
+
+
+def host_order(x: Any) -> Any:
+    """The stable order of the last axis if NumPy can see the values at no cost, or else None."""
+    if is_traced(x) or (isinstance(x, jax.Array) and {d.platform for d in x.devices()} != {"cpu"}):
+        return None
+    x = np.asarray(x)
+    if (x[..., 1:] >= x[..., :-1]).all():
+        return np.broadcast_to(np.arange(x.shape[-1], dtype=np.int32), x.shape)
+    order = np.argsort(x, axis=-1)
+    ordered = np.take_along_axis(x, order, axis=-1)
+    tied = ordered[..., 1:] == ordered[..., :-1]
+    if tied.any():  # sorting (run, position) pairs beats NumPy's stable sort of floats
+        runs = np.cumsum(~tied, axis=-1) << 32
+        order[..., 1:] += runs
+        order = np.sort(order, axis=-1) & 0xFFFFFFFF
+    return order.astype(np.int32)
+
+
+def device_order(x: Array) -> Array:
+    """The stable order of one row, found without a sort if it is in order already."""
+    x = frozen(x)
+    return only_if(
+        ~(x[1:] >= x[:-1]).all(),
+        lambda: jnp.argsort(x, stable=True).astype(jnp.int32),
+        jnp.arange(x.size, dtype=jnp.int32),
+    )

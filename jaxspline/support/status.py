@@ -1,0 +1,78 @@
+"""Why a curve failed, as data that passes through `jit` and `vmap`."""
+
+import enum
+
+import jax.numpy as jnp
+from jax import Array
+
+
+class Status(enum.IntEnum):
+    """The values of `fit.status`. `Status(int(fit.status)).message` says what to do."""
+
+    OK = 0
+    NO_DATA = 1
+    INFINITE_DATA = 2
+    NEGATIVE_WEIGHT = 3
+    BAD_LAM = 4
+    BAD_DF = 5
+    BAD_KNOTS = 6
+    REPEATED_KNOTS = 7
+    OUTSIDE_KNOTS = 8
+    NOT_FINITE = 9
+    NO_VALIDATION_DATA = 10
+    BAD_LOSS = 11
+
+    @property
+    def message(self) -> str:
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.OK: "the fit succeeded.",
+    Status.NO_DATA: (
+        "there is no data: no row has an x, a y and a positive weight. NaN, masked entries and "
+        "zero weights all mark a row as absent."
+    ),
+    Status.INFINITE_DATA: (
+        "x, y or weights holds an infinite value, or one too large for the precision in use. "
+        "Mark a row that should be ignored with NaN."
+    ),
+    Status.NEGATIVE_WEIGHT: "weights holds a negative value. Use zero to leave a row out.",
+    Status.BAD_LAM: "lam is negative or NaN. Give a number from 0 to inf, or a criterion's name.",
+    Status.BAD_DF: (
+        "df is out of reach. It must lie between the size of the penalty's null space (2 for a "
+        "line) and the number of coefficients that the distinct x can determine."
+    ),
+    Status.BAD_KNOTS: (
+        "knots must be finite and nondecreasing, and the last must be greater than the first. "
+        "Sort them and drop any NaN."
+    ),
+    Status.REPEATED_KNOTS: (
+        "a knot is repeated more than degree - order + 1 times, so the derivative to be penalized "
+        'does not exist there. Use penalty="difference" or a lower order.'
+    ),
+    Status.OUTSIDE_KNOTS: (
+        'x has values outside the knots, where a basis with extrapolate="nan" is undefined. '
+        "Widen the knots or choose another extrapolation."
+    ),
+    Status.NOT_FINITE: (
+        "the computation overflowed. Rescale the data, narrow the range of the weights or use "
+        "float64."
+    ),
+    Status.NO_VALIDATION_DATA: (
+        "there is nothing to validate on: the validation set has no usable row, or there are "
+        "fewer than two observations to share among the folds."
+    ),
+    Status.BAD_LOSS: (
+        "loss was not finite at any step. It must be defined for every prediction, negative "
+        "ones included."
+    ),
+}
+
+
+def first_fault(*checks: tuple[Array, Status | Array]) -> Array:
+    """The status of the first `(failed, status)` pair that failed, or OK."""
+    status = jnp.int32(Status.OK)
+    for failed, fault in reversed(checks):
+        status = jnp.where(failed, jnp.asarray(fault, jnp.int32), status)
+    return status

@@ -1,0 +1,1 @@
+"""Folds, the validation loss and gradient descent on it."""

@@ -1,0 +1,97 @@
+"""Which observations are held out: k folds, or a validation set."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspline.fitting.data import Columns, Data, Sample, row_faults, usable_rows
+from jaxspline.support.batching import Shape
+from jaxspline.support.checks import whole_number
+from jaxspline.support.host import cast
+from jaxspline.support.origin import Origin, Points
+from jaxspline.support.pytree import Pytree, static
+from jaxspline.support.sorting import device_order, host_order
+from jaxspline.support.status import Status, first_fault
+
+MAX_FOLDS = 1000
+
+
+class HeldOut(NamedTuple):
+    """One curve's held-out observations, cleaned and scaled like its sample."""
+
+    x: Array
+    y: Array
+    weights: Array
+    # The fold of each observation, or None for a validation set.
+    fold: Array | None
+    status: Array
+
+
+class Folds(Pytree):
+    """Folds dealt out like cards, in the order of x or in a random one."""
+
+    count: int = static()
+    # The order of dealing, if it is known before compiled code runs.
+    order: Any
+
+    def arguments(self) -> list[tuple[Any, Shape]]:
+        return [(self.order, () if self.order is None else self.order.shape[:-1])]
+
+    def hold_out(self, sample: Sample, data: Data, origin: Origin, order: Any) -> HeldOut:
+        order = device_order(sample.x) if order is None else order
+        present = sample.present
+        rank = jnp.cumsum(present[order], dtype=jnp.int32)
+        fold = jnp.zeros_like(rank).at[order].set((rank - 1) % self.count, unique_indices=True)
+        status = first_fault((rank[-1] < 2, Status.NO_VALIDATION_DATA))
+        return HeldOut(sample.x, sample.y, sample.weights, fold, status)
+
+
+class ValidationSet(Pytree):
+    x: Points
+    y: Points
+    weights: Any
+
+    @property
+    def count(self) -> int:
+        return 1
+
+    def arguments(self) -> list[tuple[Any, Shape]]:
+        parts = (self.x, self.y, self.weights)
+        return [(part, () if part is None else part.shape[:-1]) for part in parts]
+
+    def hold_out(self, sample: Sample, data: Data, origin: Origin, *own: Any) -> HeldOut:
+        x, weights = origin.offsets(own[0]), own[2]
+        y = data.level.offsets(own[1]) - (sample.units.level.high - data.level.high)
+        usable = usable_rows(x, y, weights)
+        fault = row_faults(x, y, weights).max()
+        status = first_fault((fault != 0, fault), (~usable.any(), Status.NO_VALIDATION_DATA))
+        return HeldOut(
+            jnp.where(usable, x, sample.lo),
+            jnp.where(usable, y, 0) / sample.units.y_scale,
+            usable if weights is None else jnp.where(usable, weights, 0),
+            None,
+            status,
+        )
+
+
+Validation = Folds | ValidationSet
+
+
+def read_validation(validation: Any, data: Data, origin: Origin, key: Array | None) -> Validation:
+    if isinstance(validation, tuple | list):
+        if len(validation) not in (2, 3):
+            raise ValueError(
+                "validation must be a number of folds, (x_val, y_val) or (x_val, y_val, "
+                f"weights_val), found a sequence of {len(validation)} items."
+            )
+        x, y, weights = Columns.read(*(*validation, None)[:3], suffix="_val")
+        dtype = np.result_type(data.y.dtype, Columns(x, y, weights).precision(data.y))
+        weights = None if weights is None else cast(weights, dtype)
+        return ValidationSet(origin.locate(x, dtype, "x_val"), data.level.locate(y, dtype), weights)
+    count = whole_number(validation, "validation, if not (x_val, y_val),", 2, MAX_FOLDS)
+    if key is not None:
+        return Folds(count, jax.random.permutation(key, data.y.shape[-1]))
+    return Folds(count, host_order(data.x.terms[0]) if len(data.x.terms) == 1 else None)

@@ -1,0 +1,176 @@
+"""`validation_loss`: the error on held-out data, as a plain differentiable function."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxspline.bases.basis import Basis
+from jaxspline.bases.penalties import Penalty
+from jaxspline.bases.spline import check_basis
+from jaxspline.fitting.data import Columns, Data, Sample
+from jaxspline.fitting.fit import raise_if_failed
+from jaxspline.fitting.penalized import data_for, prepare
+from jaxspline.fitting.smoothness import Smoothness
+from jaxspline.support.arrays import common_precision, divide, frozen_unless, nan_unless
+from jaxspline.support.batching import batch_shape, map_batch
+from jaxspline.support.host import ArrayLike
+from jaxspline.support.pytree import Pytree, static
+from jaxspline.support.status import Status, first_fault
+from jaxspline.tuning.held_out import HeldOut, Validation, read_validation
+from jaxspline.tuning.trials import Trial, trial_on_basis
+
+Loss = Callable[[Array, Array], Array]
+
+
+def validation_loss(
+    x: ArrayLike,
+    y: ArrayLike,
+    basis: Basis | None = None,
+    *,
+    lam: ArrayLike,
+    validation: Any = 5,
+    weights: ArrayLike | None = None,
+    loss: Loss | None = None,
+    penalty: str = "derivative",
+    order: int = 2,
+    key: Array | None = None,
+) -> Array:
+    """The weighted mean loss of the penalized fit on observations that it has not seen.
+
+    The coefficients are solved exactly, and gradients pass through that solution to lam, the
+    knots and the data.
+
+    Args:
+        x, y, basis, weights, penalty, order: as in `penalized_spline`.
+        lam: a number, or one for each curve.
+        validation: a number of folds, `(x_val, y_val)` or `(x_val, y_val, weights_val)`. Folds
+            are interleaved by rank in x.
+        loss: `loss(prediction, y)` gives one value a point. By default, the squared error.
+        key: a JAX random key, which makes the folds random.
+
+    >>> x = np.linspace(0, 1, 50)
+    >>> basis = js.BSplineBasis(js.uniform_knots(0, 1, 8))
+    >>> slope = jax.grad(lambda lam: js.validation_loss(x, np.sin(6 * x), basis, lam=lam))
+    >>> bool(slope(0.01) > 0)
+    True
+    """
+    if lam is None or isinstance(lam, str):
+        raise TypeError(f"lam must be a number here, found {lam!r}. js.tune chooses one for you.")
+    task = Task.read(x, y, basis, lam, weights, validation, loss, penalty, order, key)
+    value, status = _loss_of_batch(task)
+    raise_if_failed(status, task.on_host)
+    return value
+
+
+class Task(Pytree):
+    """The arguments of `validation_loss` or `tune`, checked and ready for compiled code."""
+
+    basis: Basis
+    data: Data
+    smoothness: Smoothness
+    validation: Validation
+    penalty: Penalty = static()
+    loss: Loss | None = static()
+    on_host: bool = static()
+
+    @staticmethod
+    def read(
+        x: ArrayLike,
+        y: ArrayLike,
+        basis: Basis | None,
+        lam: Any,
+        weights: ArrayLike | None,
+        validation: Any,
+        loss: Loss | None,
+        penalty: str,
+        order: int,
+        key: Array | None,
+    ) -> "Task":
+        if loss is not None and not callable(loss):
+            raise TypeError(f"loss must be a function of (prediction, y), found {loss!r}.")
+        columns, basis = Columns.read(x, y, weights), check_basis(basis)
+        measure = Penalty.checked(penalty, order, basis)
+        data = data_for(basis, measure, columns)
+        smoothness = Smoothness.read(lam, None, data.y.dtype)
+        held_out = read_validation(validation, data, basis.origin, key)
+        batch_shape(
+            data=columns.batch_shape,
+            basis=basis.batch_shape,
+            lam=smoothness.shape,
+            validation=jnp.broadcast_shapes(*(shape for _, shape in held_out.arguments())),
+        )
+        return Task(basis, data, smoothness, held_out, measure, loss, columns.on_host)
+
+    def map(self, function: Callable[["Problem"], Any]) -> Any:
+        """`function` of each curve's problem."""
+        task = common_precision(self)
+
+        def one(basis: Basis, smoothness: Smoothness, *rest: Any) -> Any:
+            data = Data(*rest[:4])
+            safe, sample, log_unit, status = prepare(
+                basis, task.penalty, data, smoothness.lam_status()
+            )
+            held_out = task.validation.hold_out(sample, data, basis.origin, *rest[4:])
+            outside = (held_out.x < safe.offsets[0]) | (held_out.x > safe.offsets[-1])
+            status = first_fault(
+                (status != 0, status),
+                (held_out.status != 0, held_out.status),
+                (basis.extrapolate == "nan" and outside.any(), Status.OUTSIDE_KNOTS),
+            )
+            own = task._replace(basis=basis, data=data, smoothness=smoothness)
+            inputs = frozen_unless(status == 0, (own, safe, sample, held_out))
+            return function(Problem(*inputs, log_unit, status))
+
+        shared = [(task.basis, task.basis.batch_shape), (task.smoothness, task.smoothness.shape)]
+        return map_batch(one, *shared, *task.data.arguments(), *task.validation.arguments())
+
+
+class Problem(NamedTuple):
+    """One curve's task, safe to compute with even if the status is not OK."""
+
+    task: Task
+    basis: Basis
+    sample: Sample
+    held_out: HeldOut
+    # The user's log lam less the solver's.
+    log_unit: Array
+    status: Array
+
+    def trial(self, basis: Basis) -> Trial:
+        folds = self.task.validation.count
+        return trial_on_basis(basis, self.task.penalty, self.sample, self.held_out, folds)
+
+    def score(self, prediction: Array) -> Array:
+        """The mean loss. The squared error is in the solver's units until `in_user_units`."""
+        y, weights, units = self.held_out.y, self.held_out.weights, self.sample.units
+        present = weights.astype(bool)
+        if self.task.loss is None:
+            losses = jnp.where(present, prediction - y, 0) ** 2
+        else:
+            # An absent row repeats a real one, since the loss may not be defined elsewhere.
+            pair = (jnp.where(present, part, part[present.argmax()]) for part in (prediction, y))
+            losses = self.task.loss(*(units.level.add_to(units.y_scale * part) for part in pair))
+            if jnp.shape(losses) != y.shape:
+                raise ValueError(
+                    f"loss must give one value a point, shape {y.shape}, found shape "
+                    f"{jnp.shape(losses)}. Leave the averaging to us."
+                )
+        weights = weights.astype(y.dtype)
+        return divide((weights * losses.astype(y.dtype)).sum(), weights.sum())
+
+    def in_user_units(self, score: Array) -> Array:
+        scale = self.sample.units.y_scale
+        return nan_unless(self.status == 0, score if self.task.loss else scale * score * scale)
+
+
+@jax.jit
+def _loss_of_batch(task: Task) -> tuple[Array, Array]:
+    def one(problem: Problem) -> tuple[Array, Array]:
+        log_lam = problem.task.smoothness.given_to_solver(problem.log_unit)
+        score = problem.score(problem.trial(problem.basis).predict(log_lam))
+        return problem.in_user_units(score), problem.status
+
+    return task.map(one)
