@@ -10,3 +10,4 @@ from jaxspline.polynomial.curve import PiecewisePolynomial
 from jaxspline.support.status import Status
 from jaxspline.tuning.loss import validation_loss
 from jaxspline.tuning.tune import History, Tuned, tune
+from jaxspline.fitting.smoothing import smoothing_spline

@@ -1,14 +1,14 @@
 """The criteria that choose lam, written once for every solver."""
 
 import math
-from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxspline.solvers.summary import Sizes, Solver, Summary
-from jaxspline.support.arrays import divide
+from jaxspline.solvers.summary import Scout, Sizes, Solver, Summary
+from jaxspline.support.arrays import divide, epsilon
 
 CRITERIA = ("reml", "gcv", "loocv")
 
@@ -29,29 +29,45 @@ def _objective(summary: Summary, sizes: Sizes) -> Array:
     return summary.rss + summary.penalty + sizes.rounding
 
 
-def score_and_slope(
-    criterion: str, solver: Solver, log_lam: Array, target_df: Array
-) -> tuple[Array, Array]:
-    """A score to minimise, and a slope that rises through zero at its minima.
+def _log_gcv(summary: Summary, sizes: Sizes) -> Array:
+    return jnp.log(summary.rss + sizes.rounding) - 2 * jnp.log(summary.residual_df)
 
-    The search settles on the zero of the slope: a minimum is too flat to find by its value in
-    float32.
-    """
-    sizes = solver.sizes
 
-    def with_slope(score: Callable[[Array], Array]) -> tuple[Array, Array]:
-        return jax.jvp(score, (log_lam,), (jnp.ones_like(log_lam),))
+def _log_loocv(solver: Solver, log_lam: Array) -> Array:
+    return jnp.log(solver.leave_one_out(log_lam) + solver.sizes.rounding)
 
-    def log_gcv(log_lam: Array) -> Array:
-        summary = solver.summary(log_lam)
-        return jnp.log(summary.rss + sizes.rounding) - 2 * jnp.log(summary.residual_df)
 
-    if criterion == "gcv":
-        return with_slope(log_gcv)
+def _df_shortfall(summary: Summary, sizes: Sizes, target: Array) -> Array:
+    """Nearly linear in log lam, since df approaches each of its limits as a power of lam."""
+
+    def log_odds(df: Array, residual_df: Array) -> Array:
+        tiny = epsilon(df)
+        below_most = residual_df - (sizes.n - sizes.most_df)
+        return jnp.log(jnp.maximum(df - sizes.least_df, tiny) / jnp.maximum(below_most, tiny))
+
+    return log_odds(target, sizes.n - target) - log_odds(summary.df, summary.residual_df)
+
+
+def scores_on_grid(criterion: str, scout: Scout, target_df: Array) -> tuple[Array, Array]:
+    """A grid of log lam, and the score to minimise on it."""
+    grid, summary = scout.survey(likelihood=criterion == "reml")
+    if criterion == "loocv":  # each lam is a pass over the data, so they go in turn
+        return grid, lax.map(partial(_log_loocv, scout), grid)
+    if criterion == "df":  # the score whose slope is the shortfall
+        shortfall = _df_shortfall(summary, scout.sizes, target_df)
+        return grid, (jnp.cumsum(shortfall) - shortfall / 2) * (grid[1] - grid[0])
+    return grid, (reml if criterion == "reml" else _log_gcv)(summary, scout.sizes)
+
+
+def slope(criterion: str, solver: Solver, log_lam: Array, target_df: Array) -> Array:
+    """The score's derivative in log lam. A minimum is too flat to find by its value in float32."""
+    sizes, direction = solver.sizes, (jnp.ones_like(log_lam),)
     if criterion == "loocv":
-        return with_slope(lambda log_lam: jnp.log(solver.leave_one_out(log_lam) + sizes.rounding))
+        return jax.jvp(partial(_log_loocv, solver), (log_lam,), direction)[1]
+    if criterion == "gcv":
+        return jax.jvp(lambda at: _log_gcv(solver.summary(at), sizes), (log_lam,), direction)[1]
     summary = solver.summary(log_lam)
     if criterion == "df":
-        return abs(target_df - summary.df), target_df - summary.df
+        return _df_shortfall(summary, sizes, target_df)
     share = (sizes.n - sizes.least_df) * summary.penalty / _objective(summary, sizes)
-    return reml(summary, sizes), (share - (summary.df - sizes.least_df)) / 2
+    return (share - (summary.df - sizes.least_df)) / 2

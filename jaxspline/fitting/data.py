@@ -62,6 +62,11 @@ class Columns(NamedTuple):
     def precision(self, *others: Any) -> np.dtype:
         return precision(*self, *others)
 
+    def with_own_origin(self, *, levelled: bool = True) -> tuple[Origin, "Data"]:
+        dtype = self.precision()
+        origin, x = self.split(self.x, dtype)
+        return origin, self.to_data(Points((x,), True), dtype, levelled=levelled)
+
     def to_data(self, x: Points, dtype: np.dtype, *, levelled: bool = True) -> "Data":
         level, y = Origin.zero(self.y.shape[:-1], dtype), self.y
         level, y = self.split(y, dtype) if levelled else (level, cast(y, dtype))

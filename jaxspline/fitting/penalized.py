@@ -29,7 +29,7 @@ from jaxspline.support.arrays import (
 )
 from jaxspline.support.batching import batch_shape, map_batch
 from jaxspline.support.host import ArrayLike, cast
-from jaxspline.support.origin import Origin, Points
+from jaxspline.support.origin import Origin
 from jaxspline.support.status import Status, first_fault
 
 DEFAULT_INTERIOR_KNOTS = 36
@@ -74,8 +74,7 @@ def penalized_spline(
     else:
         data = data_for(basis, measure, columns)
     smoothness = Smoothness.read(lam, df, data.y.dtype)
-    amount = {"lam" if df is None else "df": smoothness.shape}
-    batch_shape(data=columns.batch_shape, basis=basis.batch_shape, **amount)
+    batch_shape(data=columns.batch_shape, basis=basis.batch_shape, **smoothness.shapes())
     fit = _fit_batch(basis, data, smoothness, measure)
     raise_if_failed(fit.code, columns.on_host)
     return fit
@@ -98,9 +97,8 @@ def _constants_are_free(basis: Basis, penalty: Penalty) -> bool:
 
 def _default_basis(columns: Columns, penalty: Penalty) -> tuple[Basis, Data]:
     """Its size does not depend on n, so that padding with absent rows changes nothing."""
-    dtype = columns.precision()
-    origin, x = columns.split(columns.x, dtype)
-    data = columns.to_data(Points((x,), True), dtype, levelled=penalty.order > 0)
+    origin, data = columns.with_own_origin(levelled=penalty.order > 0)
+    x, dtype = data.x.terms[0], data.y.dtype
     even = penalty.kind == "difference"
     if columns.on_host:
         knots = cast(_default_knots(x, data.y, data.weights, even, np), dtype)
@@ -178,12 +176,7 @@ def fit_on_basis(
     coef, covariance_root, summary = solver.solve(log_lam)
 
     coef *= sample.units.y_scale
-    df_status = smoothness.status(solver.sizes)
-    status = first_fault(
-        (status != 0, status),
-        (df_status != 0, df_status),
-        (~jnp.isfinite(coef).all(), Status.NOT_FINITE),
-    )
+    status = smoothness.final_status(status, solver.sizes, jnp.isfinite(coef).all())
     system = solver.system
     # At lam = 0 the variance is infinite wherever the data leave the curve free.
     limit = jnp.where(
@@ -196,7 +189,7 @@ def fit_on_basis(
         summary._replace(log_det=summary.log_det + 2 * penalty.log_units(safe)[1]),
         solver.sizes,
         sample,
-        smoothness.given_log_lam() if smoothness.given else log_lam + log_unit,
+        smoothness.reported(log_lam, log_unit),
         status,
     )
 

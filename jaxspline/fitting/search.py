@@ -1,6 +1,5 @@
-"""The search for lam: a grid for the global minimum, then a root of the slope."""
+"""The search for lam: a grid for the global minimum, then a root of the criterion's slope."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,11 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspline.fitting.criteria import score_and_slope
+from jaxspline.fitting import criteria
 from jaxspline.solvers.summary import Searchable
 from jaxspline.support.arrays import divide, epsilon, frozen, frozen_unless
 
-MAX_STEPS = 40
+MAX_STEPS = 50
+# How far past the grid, in log lam, a df may be looked for.
+DF_REACH = 30.0
 
 
 def choose_log_lam(criterion: str, solver: Searchable, target_df: Array) -> Array:
@@ -25,81 +26,86 @@ def choose_log_lam(criterion: str, solver: Searchable, target_df: Array) -> Arra
 def _search(criterion: str, solver: Searchable, target_df: Array) -> tuple[Array, Array]:
     """The best log lam, and whether the slope is zero there."""
     scout, sizes = solver.scout(), solver.sizes
+    grid, scores = criteria.scores_on_grid(criterion, scout, target_df)
+    start, curvature = _deepest_dip(grid, scores)
 
-    def evaluate(log_lam: Array) -> tuple[Array, Array]:
-        score, slope = score_and_slope(criterion, scout, log_lam, target_df)
+    def slope(log_lam: Array) -> Array:
+        value = criteria.slope(criterion, scout, log_lam, target_df)
         # Only a fit too close to interpolation has no score, so the way out is up.
-        known = jnp.isfinite(score) & jnp.isfinite(slope)
-        return jnp.where(known, score, jnp.inf), jnp.where(known, slope, -1)
+        return jnp.where(jnp.isfinite(value), value, -1)
 
-    grid = scout.grid()
-    # Leave-one-out passes over the data for each lam, so it takes them in turn.
-    score, slope = lax.map(evaluate, grid) if criterion == "loocv" else jax.vmap(evaluate)(grid)
+    reach = DF_REACH if criterion == "df" else 0.0
+    lo, hi = grid[0] - reach, grid[-1] + reach
+    stride = jnp.maximum(grid[1] - grid[0], 1)
+    log_lam = _find_root(slope, start, curvature, (lo, hi), stride, scout.tolerance)
 
-    # The candidates are the low end, each step over which the slope turns upward, and the high end.
-    rising = slope > 0
-    turns = ~rising[:-1] & rising[1:]
-    step, fraction = jnp.diff(grid), divide(slope[:-1], slope[:-1] - slope[1:])
-    from_left = score[:-1] + slope[:-1] * step * fraction / 2
-    from_right = score[1:] - slope[1:] * step * (1 - fraction) / 2
-    depth = jnp.where(jnp.isfinite(from_left), (from_left + from_right) / 2, score[1:])
-    flattest = score[-1:] - 4 * epsilon(score) * abs(score[-1:])  # wins a tie
-    best = jnp.argmin(
-        jnp.where(
-            jnp.concatenate([rising[:1], turns, ~rising[-1:]]),
-            jnp.nan_to_num(jnp.concatenate([score[:1], depth, flattest]), nan=jnp.inf),
-            jnp.inf,
-        )
-    )
-    left, right = jnp.maximum(best - 1, 0), jnp.minimum(best, len(grid) - 1)
-    bracket = _Bracket(grid[left], slope[left], grid[right], slope[right])
-    log_lam = _find_root(lambda log_lam: evaluate(log_lam)[1], bracket)
-
-    line = (best == len(grid)) | (sizes.most_df <= sizes.least_df)
+    line = (log_lam >= hi) | (sizes.most_df <= sizes.least_df)
+    interior = log_lam > lo
     if criterion == "df":
         line |= target_df <= sizes.least_df
         log_lam = jnp.where(target_df >= sizes.most_df, -jnp.inf, log_lam)
     else:
         line |= sizes.n <= sizes.least_df + 1  # every lam then has the same score
     log_lam = jnp.where(line, jnp.inf, log_lam)
-    return log_lam, (left < right) & jnp.isfinite(log_lam)
+    return log_lam, interior & jnp.isfinite(log_lam)
 
 
-class _Bracket(NamedTuple):
-    """Two points with values of opposite sign."""
+def _deepest_dip(grid: Array, scores: Array) -> tuple[Array, Array]:
+    """Place and curvature of the lowest minimum, by a parabola through each dip."""
+    scores = jnp.where(jnp.isfinite(scores), scores, jnp.inf)
+    left, middle, right = scores[:-2], scores[1:-1], scores[2:]
+    dips = (middle <= left) & (middle <= right) & jnp.isfinite(left + right)
+    bend = jnp.pad(jnp.where(dips, (left - middle) + (right - middle), 0), 1)
+    shift = divide(jnp.pad(jnp.where(dips, left - right, 0), 1), 2 * bend)
+    is_last = jnp.arange(len(grid)) == len(grid) - 1
+    head_start = jnp.where(is_last, 4 * epsilon(scores) * abs(scores), 0)  # the line wins a tie
+    best = jnp.argmin(jnp.nan_to_num(scores - bend * shift**2 / 2 - head_start, nan=jnp.inf))
+    step = grid[1] - grid[0]
+    return grid[best] + shift[best] * step, bend[best] / step**2
 
-    older: Array
-    at_older: Array
-    newer: Array
-    at_newer: Array
 
-    def crossing(self) -> Array:
-        share = divide(self.at_newer, self.at_newer - self.at_older)
-        return self.newer + (self.older - self.newer) * share
+class _Hunt(NamedTuple):
+    point: Array
+    previous: Array
+    at_previous: Array
+    curvature: Array
+    # The nearest points known to lie below and above the root.
+    below: Array
+    above: Array
+    steps_left: Array
 
 
-def _find_root(function: Callable[[Array], Array], start: _Bracket) -> Array:
-    """False position with the Anderson-Björck correction, which converges superlinearly."""
-    tolerance = math.sqrt(epsilon(start.newer))
+def _find_root(
+    function: Callable[[Array], Array],
+    start: Array,
+    curvature: Array,
+    limits: tuple[Array, Array],
+    stride: Array,
+    tolerance: float,
+) -> Array:
+    """Where a function rises through zero, or the limit at which it has not yet done so.
 
-    def unfinished(state: tuple[Array, _Bracket]) -> Array:
-        steps, bracket = state
-        moving = abs(bracket.crossing() - bracket.newer) > tolerance
-        return (steps < MAX_STEPS) & (moving | (steps < 2) & (bracket.older != bracket.newer))
+    The secant method, with bisection when that leaves the bracket. Its error is about the
+    product of the last two steps.
+    """
 
-    def narrow(state: tuple[Array, _Bracket]) -> tuple[Array, _Bracket]:
-        steps, bracket = state
-        point = bracket.crossing()
-        value = function(point)
-        crossed = (value > 0) != (bracket.at_newer > 0)
-        damping = 1 - divide(value, bracket.at_newer)
-        damped = bracket.at_older * jnp.where(damping > 0, damping, 0.5)
-        older = jnp.where(crossed, bracket.newer, bracket.older)
-        return steps + 1, _Bracket(
-            older, jnp.where(crossed, bracket.at_newer, damped), point, value
-        )
+    def improve(hunt: _Hunt) -> _Hunt:
+        point, value = hunt.point, function(hunt.point)
+        below = jnp.where(value > 0, hunt.below, point)
+        above = jnp.where(value > 0, point, hunt.above)
+        first, last_step = hunt.steps_left == MAX_STEPS, point - hunt.previous
+        curvature = jnp.where(first, hunt.curvature, divide(value - hunt.at_previous, last_step))
+        trusted = abs(value) < curvature * stride
+        step = jnp.where(trusted, -divide(value, curvature), jnp.where(value > 0, -stride, stride))
+        inside = (below <= point + step) & (point + step <= above)
+        target = jnp.clip(jnp.where(inside, point + step, (below + above) / 2), *limits)
+        error = abs(target - point) * jnp.where(first | ~inside, 1, jnp.minimum(abs(last_step), 1))
+        steps_left = jnp.where(error < tolerance, 0, hunt.steps_left - 1)
+        return _Hunt(target, point, value, curvature, below, above, steps_left)
 
-    return lax.while_loop(unfinished, narrow, (jnp.int32(0), start))[1].crossing()
+    far = jnp.full_like(start, jnp.inf)
+    hunt = _Hunt(start, start, jnp.zeros_like(start), curvature, -far, far, jnp.int32(MAX_STEPS))
+    return lax.while_loop(lambda hunt: hunt.steps_left > 0, improve, hunt).point
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -118,7 +124,7 @@ def _stationary_jvp(criterion: str, primals: Any, tangents: Any) -> tuple[Array,
     def slope(log_lam: Array, solver: Searchable, target_df: Array) -> Array:
         # At an end of the search lam stays put, and the slope there may not even be finite.
         log_lam, solver, target_df = frozen_unless(interior, (log_lam, solver, target_df))
-        return score_and_slope(criterion, solver, log_lam, target_df)[1]
+        return criteria.slope(criterion, solver, log_lam, target_df)
 
     _, curvature = jax.jvp(lambda at: slope(at, *inputs), (log_lam,), (jnp.ones_like(log_lam),))
     _, push = jax.jvp(partial(slope, log_lam), tuple(inputs), tuple(tangents[2:]))

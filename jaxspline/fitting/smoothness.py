@@ -41,6 +41,10 @@ class Smoothness(Pytree):
     def shape(self) -> Shape:
         return self.value.shape
 
+    def shapes(self) -> dict[str, Shape]:
+        """The batch shape, under the name of the argument that gave it."""
+        return {"df" if self.rule == "df" else "lam": self.shape}
+
     @property
     def given(self) -> bool:
         return self.rule in ("lam", "log_lam")
@@ -63,11 +67,17 @@ class Smoothness(Pytree):
             return self.given_to_solver(log_unit)
         return choose_log_lam(self.rule, solver, jnp.where(jnp.isfinite(self.value), self.value, 0))
 
-    def status(self, sizes: Sizes) -> Array:
-        if self.rule == "df":
-            reachable = (self.value >= sizes.least_df) & (self.value <= sizes.most_df)
-            return first_fault((~reachable, Status.BAD_DF))
-        return self.lam_status()
+    def reported(self, log_lam: Array, log_unit: Array) -> Array:
+        """The user's log lam, from the solver's."""
+        return self.given_log_lam() if self.given else log_lam + log_unit
+
+    def final_status(self, status: Array, sizes: Sizes, finite: Array) -> Array:
+        reachable = (self.value >= sizes.least_df) & (self.value <= sizes.most_df)
+        return first_fault(
+            (status != 0, status),
+            (self.rule == "df" and ~reachable, Status.BAD_DF),
+            (~finite, Status.NOT_FINITE),
+        )
 
     def lam_status(self) -> Array:
         return first_fault((self.given & jnp.isnan(self.given_log_lam()), Status.BAD_LAM))

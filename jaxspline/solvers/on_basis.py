@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -14,7 +15,7 @@ from jaxspline.solvers import local_fits
 from jaxspline.solvers.local_fits import Centres, Observations, Rows, Sums
 from jaxspline.solvers.penalized import Solution, System, build_system, solve
 from jaxspline.solvers.spectral import Spectrum, decompose
-from jaxspline.solvers.summary import Sizes, Summary
+from jaxspline.solvers.summary import Sizes, Summary, Survey
 from jaxspline.solvers.variance import Variance
 from jaxspline.support.arrays import epsilon, frozen
 
@@ -89,6 +90,11 @@ class BasisSolver(NamedTuple):
     def scout(self) -> "BasisSolver":
         return frozen(self)._replace(spectrum=decompose(self.system))
 
-    def grid(self) -> Array:
+    @property
+    def tolerance(self) -> float:
+        return epsilon(self.system.n) ** 0.7
+
+    def survey(self, likelihood: bool) -> Survey:
         assert self.spectrum
-        return self.spectrum.grid(self.system.log_floor)
+        grid = self.spectrum.grid(self.system.log_floor)
+        return Survey(grid, jax.vmap(self.summary)(grid))

@@ -11,7 +11,7 @@ from jaxspline.solvers.penalized import Solution, System, factorise
 from jaxspline.solvers.summary import Summary
 from jaxspline.support.arrays import divide, epsilon, frozen, matmul, only_if
 
-GRID_SIZE = 64
+GRID_SIZE = 96
 
 
 class Spectrum(NamedTuple):

@@ -41,11 +41,22 @@ class Solver(Protocol):
         """The weighted sum of squared errors in predicting each observation from the others."""
 
 
+class Survey(NamedTuple):
+    """Summaries, perhaps rough, on an even grid from all but unpenalized to all but flat."""
+
+    log_lam: Array
+    summary: Summary
+
+
 class Scout(Solver, Protocol):
     """A solver made for trying many lam, at the price of derivatives in anything else."""
 
-    def grid(self) -> Array:
-        """Rising values of log lam, from where the fit is all but unpenalized to all but flat."""
+    @property
+    def tolerance(self) -> float:
+        """How closely log lam is worth finding."""
+
+    def survey(self, likelihood: bool) -> Survey:
+        """With `likelihood`, only `rss + penalty` and `log_det` need be right; without, the rest."""
 
 
 class Searchable(Solver, Protocol):

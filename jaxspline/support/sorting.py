@@ -44,11 +44,18 @@ def host_order(x: Any) -> Any:
     return order.astype(np.int32)
 
 
-def device_order(x: Array) -> Array:
-    """The stable order of one row, found without a sort if it is in order already."""
+def device_order(x: Array, present: Array) -> Array:
+    """The stable order of one row's present values, without a sort if they are in order."""
     x = frozen(x)
+
+    def in_order_around_absent() -> Array:
+        known = jnp.where(present, x, -jnp.inf)
+        return ((known == lax.cummax(known)) | ~present).all()
+
+    plainly = (x[1:] >= x[:-1]).all()
+    ordered = only_if(~plainly & ~present.all(), in_order_around_absent, plainly)
     return only_if(
-        ~(x[1:] >= x[:-1]).all(),
+        ~ordered,
         lambda: jnp.argsort(x, stable=True).astype(jnp.int32),
         jnp.arange(x.size, dtype=jnp.int32),
     )

@@ -70,7 +70,7 @@ _MESSAGES = {
 }
 
 
-def first_fault(*checks: tuple[Array, Status | Array]) -> Array:
+def first_fault(*checks: tuple[Array | bool, Status | Array]) -> Array:
     """The status of the first `(failed, status)` pair that failed, or OK."""
     status = jnp.int32(Status.OK)
     for failed, fault in reversed(checks):

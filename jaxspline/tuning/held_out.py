@@ -41,7 +41,7 @@ class Folds(Pytree):
         return [(self.order, () if self.order is None else self.order.shape[:-1])]
 
     def hold_out(self, sample: Sample, data: Data, origin: Origin, order: Any) -> HeldOut:
-        order = device_order(sample.x) if order is None else order
+        order = device_order(sample.x, sample.present) if order is None else order
         present = sample.present
         rank = jnp.cumsum(present[order], dtype=jnp.int32)
         fold = jnp.zeros_like(rank).at[order].set((rank - 1) % self.count, unique_indices=True)
@@ -80,7 +80,9 @@ class ValidationSet(Pytree):
 Validation = Folds | ValidationSet
 
 
-def read_validation(validation: Any, data: Data, origin: Origin, key: Array | None) -> Validation:
+def read_validation(
+    validation: Any, data: Data, origin: Origin, key: Array | None, presorted: bool
+) -> Validation:
     if isinstance(validation, tuple | list):
         if len(validation) not in (2, 3):
             raise ValueError(
@@ -94,4 +96,4 @@ def read_validation(validation: Any, data: Data, origin: Origin, key: Array | No
     count = whole_number(validation, "validation, if not (x_val, y_val),", 2, MAX_FOLDS)
     if key is not None:
         return Folds(count, jax.random.permutation(key, data.y.shape[-1]))
-    return Folds(count, host_order(data.x.terms[0]) if len(data.x.terms) == 1 else None)
+    return Folds(count, None if presorted or len(data.x.terms) > 1 else host_order(data.x.terms[0]))

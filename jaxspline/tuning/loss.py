@@ -12,15 +12,16 @@ from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import check_basis
 from jaxspline.fitting.data import Columns, Data, Sample
 from jaxspline.fitting.fit import raise_if_failed
-from jaxspline.fitting.penalized import data_for, prepare
+from jaxspline.fitting.penalized import data_for
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import common_precision, divide, frozen_unless, nan_unless
 from jaxspline.support.batching import batch_shape, map_batch
 from jaxspline.support.host import ArrayLike
 from jaxspline.support.pytree import Pytree, static
+from jaxspline.support.sorting import host_order
 from jaxspline.support.status import Status, first_fault
 from jaxspline.tuning.held_out import HeldOut, Validation, read_validation
-from jaxspline.tuning.trials import Trial, trial_on_basis
+from jaxspline.tuning.models import Model, OnBasis, Smoothing, Trial
 
 Loss = Callable[[Array, Array], Array]
 
@@ -44,7 +45,8 @@ def validation_loss(
     knots and the data.
 
     Args:
-        x, y, basis, weights, penalty, order: as in `penalized_spline`.
+        x, y, weights, penalty, order: as in `penalized_spline`.
+        basis: the basis of a penalized fit, or None for the smoothing spline.
         lam: a number, or one for each curve.
         validation: a number of folds, `(x_val, y_val)` or `(x_val, y_val, weights_val)`. Folds
             are interleaved by rank in x.
@@ -68,11 +70,10 @@ def validation_loss(
 class Task(Pytree):
     """The arguments of `validation_loss` or `tune`, checked and ready for compiled code."""
 
-    basis: Basis
+    model: Model
     data: Data
     smoothness: Smoothness
     validation: Validation
-    penalty: Penalty = static()
     loss: Loss | None = static()
     on_host: bool = static()
 
@@ -91,68 +92,79 @@ class Task(Pytree):
     ) -> "Task":
         if loss is not None and not callable(loss):
             raise TypeError(f"loss must be a function of (prediction, y), found {loss!r}.")
-        columns, basis = Columns.read(x, y, weights), check_basis(basis)
-        measure = Penalty.checked(penalty, order, basis)
-        data = data_for(basis, measure, columns)
+        columns = Columns.read(x, y, weights)
+        model: Model
+        if basis is None:
+            if Penalty.checked(penalty, order, None) != ("derivative", 2):
+                raise ValueError(
+                    "penalty and order need a basis: the smoothing spline's are fixed."
+                )
+            origin, data = columns.with_own_origin()
+            model = Smoothing(origin, host_order(data.x.terms[0]))
+        else:
+            model = OnBasis(basis, Penalty.checked(penalty, order, check_basis(basis)))
+            data = data_for(basis, model.penalty, columns)
         smoothness = Smoothness.read(lam, None, data.y.dtype)
-        held_out = read_validation(validation, data, basis.origin, key)
+        held_out = read_validation(validation, data, model.origin, key, presorted=basis is None)
         batch_shape(
             data=columns.batch_shape,
-            basis=basis.batch_shape,
+            basis=model.origin.high.shape,
             lam=smoothness.shape,
             validation=jnp.broadcast_shapes(*(shape for _, shape in held_out.arguments())),
         )
-        return Task(basis, data, smoothness, held_out, measure, loss, columns.on_host)
+        return Task(model, data, smoothness, held_out, loss, columns.on_host)
 
     def map(self, function: Callable[["Problem"], Any]) -> Any:
         """`function` of each curve's problem."""
         task = common_precision(self)
 
-        def one(basis: Basis, smoothness: Smoothness, *rest: Any) -> Any:
+        def one(model: Model, smoothness: Smoothness, *rest: Any) -> Any:
             data = Data(*rest[:4])
-            safe, sample, log_unit, status = prepare(
-                basis, task.penalty, data, smoothness.lam_status()
-            )
-            held_out = task.validation.hold_out(sample, data, basis.origin, *rest[4:])
-            outside = (held_out.x < safe.offsets[0]) | (held_out.x > safe.offsets[-1])
+            safe, sample, log_unit, status = model.prepare(data, smoothness.lam_status())
+            held_out = task.validation.hold_out(sample, data, model.origin, *rest[4:])
             status = first_fault(
                 (status != 0, status),
                 (held_out.status != 0, held_out.status),
-                (basis.extrapolate == "nan" and outside.any(), Status.OUTSIDE_KNOTS),
+                (safe.undefined_at(held_out.x), Status.OUTSIDE_KNOTS),
             )
-            own = task._replace(basis=basis, data=data, smoothness=smoothness)
-            inputs = frozen_unless(status == 0, (own, safe, sample, held_out))
-            return function(Problem(*inputs, log_unit, status))
+            inputs = frozen_unless(status == 0, (safe, smoothness, sample, held_out))
+            options = (task.validation.count, task.loss)
+            return function(Problem(*inputs, data, log_unit, status, *options))
 
-        shared = [(task.basis, task.basis.batch_shape), (task.smoothness, task.smoothness.shape)]
+        shared = [
+            (task.model, task.model.origin.high.shape),
+            (task.smoothness, task.smoothness.shape),
+        ]
         return map_batch(one, *shared, *task.data.arguments(), *task.validation.arguments())
 
 
 class Problem(NamedTuple):
     """One curve's task, safe to compute with even if the status is not OK."""
 
-    task: Task
-    basis: Basis
+    model: Model
+    smoothness: Smoothness
     sample: Sample
     held_out: HeldOut
+    data: Data
     # The user's log lam less the solver's.
     log_unit: Array
     status: Array
+    folds: int
+    loss: Loss | None
 
-    def trial(self, basis: Basis) -> Trial:
-        folds = self.task.validation.count
-        return trial_on_basis(basis, self.task.penalty, self.sample, self.held_out, folds)
+    def trial(self, model: Model) -> Trial:
+        return model.trial(self.sample, self.held_out, self.folds)
 
     def score(self, prediction: Array) -> Array:
         """The mean loss. The squared error is in the solver's units until `in_user_units`."""
         y, weights, units = self.held_out.y, self.held_out.weights, self.sample.units
         present = weights.astype(bool)
-        if self.task.loss is None:
+        if self.loss is None:
             losses = jnp.where(present, prediction - y, 0) ** 2
         else:
             # An absent row repeats a real one, since the loss may not be defined elsewhere.
             pair = (jnp.where(present, part, part[present.argmax()]) for part in (prediction, y))
-            losses = self.task.loss(*(units.level.add_to(units.y_scale * part) for part in pair))
+            losses = self.loss(*(units.level.add_to(units.y_scale * part) for part in pair))
             if jnp.shape(losses) != y.shape:
                 raise ValueError(
                     f"loss must give one value a point, shape {y.shape}, found shape "
@@ -163,14 +175,14 @@ class Problem(NamedTuple):
 
     def in_user_units(self, score: Array) -> Array:
         scale = self.sample.units.y_scale
-        return nan_unless(self.status == 0, score if self.task.loss else scale * score * scale)
+        return nan_unless(self.status == 0, score if self.loss else scale * score * scale)
 
 
 @jax.jit
 def _loss_of_batch(task: Task) -> tuple[Array, Array]:
     def one(problem: Problem) -> tuple[Array, Array]:
-        log_lam = problem.task.smoothness.given_to_solver(problem.log_unit)
-        score = problem.score(problem.trial(problem.basis).predict(log_lam))
+        log_lam = problem.smoothness.given_to_solver(problem.log_unit)
+        score = problem.score(problem.trial(problem.model).predict(log_lam))
         return problem.in_user_units(score), problem.status
 
     return task.map(one)

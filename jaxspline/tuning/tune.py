@@ -11,7 +11,6 @@ from jax import Array, lax
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.knots import spread
 from jaxspline.fitting.fit import Fit, exponential, raise_if_failed
-from jaxspline.fitting.penalized import fit_on_basis
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import nan_unless
 from jaxspline.support.checks import one_of, whole_number
@@ -98,8 +97,13 @@ def tune(
     0.1
     """
     task = Task.read(x, y, basis, lam, weights, validation, loss, penalty, order, key)
-    names = ("lam", "knots") if learn is None else (learn,) if isinstance(learn, str) else learn
+    learnable = ("lam",) if basis is None else ("lam", "knots")
+    names = learnable if learn is None else (learn,) if isinstance(learn, str) else learn
     learned = frozenset(one_of(name, "each item of learn", ("lam", "knots")) for name in names)
+    if "knots" in learned and basis is None:
+        raise ValueError(
+            'learn has "knots", which needs a basis: the smoothing spline has one at every x.'
+        )
     if not learned:
         raise ValueError('learn is empty. Give ("lam",), ("knots",) or both.')
     if optimizer is not None and not all(hasattr(optimizer, name) for name in ("init", "update")):
@@ -120,30 +124,26 @@ def _tune_batch(
 def _tune(
     problem: Problem, learned: frozenset[str], from_grid: bool, optimizer: Any, steps: int
 ) -> Tuned:
-    task, first_trial = problem.task, problem.trial(problem.basis)
-
-    def refit(basis: Basis, smoothness: Smoothness, fault: Array) -> Fit:
-        return fit_on_basis(basis, task.penalty, task.data, smoothness, fault)
-
+    model, smoothness, first_trial = problem.model, problem.smoothness, problem.trial(problem.model)
     if from_grid:
         grid = jnp.linspace(first_trial.lowest, first_trial.highest, STARTING_GRID)
         start = grid[_least(lax.map(lambda at: problem.score(first_trial.predict(at)), grid))]
-    elif task.smoothness.given:
-        start = task.smoothness.given_to_solver(problem.log_unit)
+    elif smoothness.given:
+        start = smoothness.given_to_solver(problem.log_unit)
     else:
-        start = refit(task.basis, task.smoothness, problem.status).log_lam - problem.log_unit
+        start = model.fit(problem.data, smoothness, problem.status).log_lam - problem.log_unit
         start = jnp.where(jnp.isnan(start), 0, start)
     if "lam" in learned:  # at 0 and inf there is no slope to follow
         start = jnp.nan_to_num(start, neginf=first_trial.lowest, posinf=first_trial.highest)
 
     def objective(moves: dict[str, Array]) -> tuple[Array, tuple[Array, Array]]:
-        log_lam, basis, trial = start + LAM_STRIDE * moves.get("lam", 0), problem.basis, first_trial
+        log_lam, knots, trial = start + LAM_STRIDE * moves.get("lam", 0), model.knots, first_trial
         if "knots" in moves:
-            basis = basis._replace(offsets=_move_knots(basis.offsets, moves["knots"]))
-            trial = problem.trial(basis)
-        return problem.score(trial.predict(log_lam)), (log_lam, basis.offsets)
+            knots = _move_knots(knots, moves["knots"])
+            trial = problem.trial(model.with_knots(knots))
+        return problem.score(trial.predict(log_lam)), (log_lam, knots)
 
-    still = {"lam": jnp.zeros_like(start), "knots": jnp.zeros_like(problem.basis.offsets[1:])}
+    still = {"lam": jnp.zeros_like(start), "knots": jnp.zeros_like(model.knots[1:])}
     moves = {name: still[name] for name in learned}
     scores, (log_lams, offsets) = descend(objective, moves, optimizer, steps)
 
@@ -151,10 +151,11 @@ def _tune(
     status = first_fault(
         (problem.status != 0, problem.status), (~jnp.isfinite(scores[best]), Status.BAD_LOSS)
     )
-    basis = task.basis._replace(offsets=offsets[best])
-    fit = refit(basis, Smoothness("log_lam", log_lams[best]), status)
+    fit = model.with_knots(offsets[best]).fit(
+        problem.data, Smoothness("log_lam", log_lams[best]), status
+    )
     path = nan_unless(status == 0, (problem.in_user_units(scores), log_lams, offsets))
-    return Tuned(fit, path[0][best], History(*path, basis.origin))
+    return Tuned(fit, path[0][best], History(*path, model.origin))
 
 
 def _least(scores: Array) -> Array:

@@ -1,0 +1,1 @@
+"""Speed beside the fastest peers. Run `python -m benchmarks` from the checkout."""

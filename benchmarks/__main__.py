@@ -1,0 +1,42 @@
+"""Run each case in a process of its own, so that first calls and peak memory are real."""
+
+import argparse
+import os
+import subprocess
+import sys
+
+import jax
+
+from benchmarks import on_basis, smoothing
+from benchmarks.harness import measure
+
+CASES = {**on_basis.CASES, **smoothing.CASES}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("words", nargs="*", help="run the cases whose names contain any of these")
+    parser.add_argument("--precision", choices=["float64", "float32"], help="default: both")
+    parser.add_argument("--case", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.case:
+        jax.config.update("jax_enable_x64", arguments.precision == "float64")
+        device = jax.devices()[0].device_kind
+        print(f"{arguments.case} [{arguments.precision}, {device}, JAX {jax.__version__}]")
+        for line in measure(CASES[arguments.case]()):
+            print("   ", line, flush=True)
+        return
+    # These settings would hold the peers' BLAS to an older processor's kernels.
+    held_back = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+    environment = {name: value for name, value in os.environ.items() if name not in held_back}
+    for precision in [arguments.precision] if arguments.precision else ["float64", "float32"]:
+        for name in CASES:
+            if not arguments.words or any(word in name for word in arguments.words):
+                options = ["--case", name, "--precision", precision]
+                subprocess.run(
+                    [sys.executable, "-m", "benchmarks", *options], env=environment, check=True
+                )
+
+
+if __name__ == "__main__":
+    main()

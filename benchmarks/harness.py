@@ -1,0 +1,125 @@
+"""What a benchmark is, and how one is timed."""
+
+import importlib.util
+import resource
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+Work = Callable[[], Any]
+
+
+@dataclass
+class Peer:
+    """Another way to do the same work.
+
+    Attributes:
+        prepare: does what is not to be timed, and returns the work.
+        target: how many times faster we mean to be in float64.
+        needs: the module or program without which it is skipped.
+        answer: picks from the work's result the numbers to compare with ours.
+    """
+
+    name: str
+    prepare: Callable[[], Work]
+    target: float | None = None
+    needs: str | None = None
+    answer: Callable[[Any], Any] | None = None
+
+    @property
+    def available(self) -> bool:
+        return not self.needs or bool(
+            shutil.which(self.needs) or importlib.util.find_spec(self.needs)
+        )
+
+
+@dataclass
+class Case:
+    ours: Work
+    peers: list[Peer] = field(default_factory=list)
+    answer: Callable[[Any], Any] = lambda result: result
+
+
+@dataclass
+class SelfTimed:
+    """The result of work that another process timed."""
+
+    seconds: float
+    values: Any
+
+
+def timed(work: Work) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = jax.block_until_ready(work())
+    if isinstance(result, SelfTimed):
+        return result.seconds, result.values
+    return time.perf_counter() - start, result
+
+
+def median_seconds(work: Work, budget: float = 1.0) -> tuple[float, Any]:
+    """The median of the calls that fit in the budget, after one to warm up unless it is slow."""
+    first, result = timed(work)
+    times = [first] if first > 3 * budget else []
+    start = time.perf_counter()
+    while not times or (time.perf_counter() - start < budget and len(times) < 200):
+        times.append(timed(work)[0])
+    return statistics.median(times), result
+
+
+def peak_megabytes() -> float:
+    """Of the device if it reports one, or else of this whole process."""
+    stats = jax.devices()[0].memory_stats()
+    if stats:
+        return stats["peak_bytes_in_use"] / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        1e6 if sys.platform == "darwin" else 1e3
+    )
+
+
+def disagreement(ours: Any, theirs: Any) -> float:
+    pairs = zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True)
+    return max(float(np.abs(np.asarray(a) - b).max() / np.abs(b).max()) for a, b in pairs)
+
+
+def in_r(call: str, answer: str, repeats: int = 1, **vectors: Any) -> SelfTimed:
+    """Time `fit <- call` inside R, so that starting R and reading the data do not count."""
+    with tempfile.TemporaryDirectory() as folder:
+        lines = []
+        for name, values in vectors.items():
+            np.asarray(values, np.float64).tofile(Path(folder, name))
+            lines.append(f'{name} <- readBin("{name}", "double", {np.size(values)})')
+        lines += [
+            f"seconds <- system.time(for (i in 1:{repeats}) fit <- {call})[3] / {repeats}",
+            f'writeBin(as.double(c(seconds, {answer})), "result")',
+        ]
+        subprocess.run(["Rscript", "-e", "; ".join(lines)], cwd=folder, check=True)
+        seconds, *values = np.fromfile(Path(folder, "result"))
+    return SelfTimed(seconds, np.array(values))
+
+
+def measure(case: Case) -> Iterator[str]:
+    """Lines of a report. Ours runs first, so the peak memory and first call are its own."""
+    first, _ = timed(case.ours)
+    seconds, result = median_seconds(case.ours)
+    yield f"ours {seconds * 1e3:.3g} ms, first call {first:.2f} s, peak {peak_megabytes():.0f} MB"
+    for peer in case.peers:
+        if not peer.available:
+            yield f"{peer.name}: skipped, {peer.needs} is not installed"
+            continue
+        theirs, their_result = median_seconds(peer.prepare())
+        line = f"{peer.name} {theirs * 1e3:.4g} ms: ratio {theirs / seconds:.3g}"
+        if peer.target and jax.config.read("jax_enable_x64"):
+            line += f", target {peer.target:.3g} {'met' if theirs / seconds >= peer.target else 'MISSED'}"
+        if peer.answer:
+            line += f", answers differ by {disagreement(case.answer(result), peer.answer(their_result)):.0e}"
+        yield line

@@ -1,0 +1,96 @@
+"""The smoothing spline. The peers always get sorted x."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxspline as js
+from benchmarks.data import AT, noisy_sine
+from benchmarks.harness import Case, Peer, Work, in_r
+
+
+def _values(curve: Any) -> Any:
+    return curve(AT)
+
+
+def fixed(n: int, ordered: bool = True) -> Case:
+    """At a lam small enough for the peers to be right: their time does not depend on it."""
+    (x, y), lam = noisy_sine(n, ordered=ordered), 1e-3 / n**2
+
+    def sorted_data() -> tuple[Any, Any]:
+        order = np.argsort(x)
+        return x[order], y[order]
+
+    def csaps() -> Work:
+        from csaps import CubicSmoothingSpline
+
+        return partial(CubicSmoothingSpline, *sorted_data(), smooth=1 / (1 + lam))
+
+    def scipy() -> Work:
+        from scipy.interpolate import make_smoothing_spline
+
+        return partial(make_smoothing_spline, *sorted_data(), lam=lam)
+
+    peers = [
+        Peer("csaps", csaps, 4 if ordered else None, "csaps", _values),
+        Peer("SciPy make_smoothing_spline", scipy, 25 if ordered else None, "scipy", _values),
+    ]
+    return Case(partial(js.smoothing_spline, x, y, lam=lam), peers if n <= 10**6 else [], _values)
+
+
+def gradient(n: int) -> Case:
+    x, y = map(jnp.asarray, noisy_sine(n))
+
+    def slope_of(smooth: Any) -> Work:
+        return partial(
+            jax.jit(jax.grad(lambda *inputs: (smooth(*inputs)(AT) ** 2).sum())), 1e-9, x, y
+        )
+
+    def interpax() -> Work:
+        from interpax import CubicSmoothingSpline
+
+        return slope_of(lambda lam, x, y: CubicSmoothingSpline(x, y, p=1 / (1 + lam), check=False))
+
+    ours = slope_of(lambda lam, x, y: js.smoothing_spline(x, y, lam=lam))
+    return Case(ours, [Peer("interpax CubicSmoothingSpline", interpax, 6, "interpax", np.asarray)])
+
+
+def chosen(n: int, criterion: str) -> Case:
+    """The peers choose by GCV, so only then are the answers compared."""
+    x, y = noisy_sine(n)
+    small, same = n <= 2000, criterion == "gcv"
+
+    def r() -> Work:
+        call = "smooth.spline(x, y, all.knots=TRUE)"
+        return partial(in_r, call, "predict(fit, at)$y", 100 if small else 1, x=x, y=y, at=AT)
+
+    def scipy() -> Work:
+        from scipy.interpolate import make_smoothing_spline
+
+        return partial(make_smoothing_spline, x, y)
+
+    peers = [Peer("R smooth.spline", r, 2 if small else 4, "Rscript", np.asarray if same else None)]
+    if small:
+        peers.append(
+            Peer("SciPy make_smoothing_spline", scipy, 200, "scipy", _values if same else None)
+        )
+    return Case(partial(js.smoothing_spline, x, y, lam=criterion), peers, _values)
+
+
+CASES = {
+    "smooth 1e5 points, fixed lam": partial(fixed, 10**5),
+    "smooth 1e6 points, fixed lam": partial(fixed, 10**6),
+    "smooth 1e6 unsorted points, fixed lam": partial(fixed, 10**6, False),
+    "smooth 1e7 points, fixed lam": partial(fixed, 10**7),
+    "smooth 1e5 points, gradient in lam": partial(gradient, 10**5),
+    "smooth 2000 points by REML": partial(chosen, 2000, "reml"),
+    "smooth 2000 points by GCV": partial(chosen, 2000, "gcv"),
+    "smooth 1e6 points by REML": partial(chosen, 10**6, "reml"),
+    "smooth 1e6 points by GCV": partial(chosen, 10**6, "gcv"),
+    "smooth 1000 curves of 200 points by REML": lambda: Case(
+        partial(js.smoothing_spline, *noisy_sine((1000, 200)))
+    ),
+}

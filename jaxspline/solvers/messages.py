@@ -1,0 +1,147 @@
+"""The algebra of the smoothing spline's sweeps.
+
+The value f and slope s of the curve form a chain along x. A message is the least cost of all
+that lies to one side of a point, as a function of f and s there. Kept in the factored form
+
+    (f + lever * s - mean)**2 / variance + precision * (s - slope)**2
+
+its variance and precision are built from sums of positive terms, and nothing is ever divided by
+a gap. So ties, near-ties, any weights and any lam need no special case, even in float32.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+class Message(NamedTuple):
+    variance: Array
+    lever: Array
+    mean: Array
+    precision: Array
+    slope: Array
+
+    def mirrored(self) -> "Message":
+        """The same cost with x running the other way."""
+        return self._replace(lever=-self.lever, slope=-self.slope)
+
+    @property
+    def value(self) -> Array:
+        """The f of least cost."""
+        return self.mean - self.lever * self.slope
+
+
+def vague(like: Array) -> float:
+    """A variance so large that it says nothing: that of an absent point, or of no points."""
+    return float(jnp.finfo(like.dtype).max) / 256
+
+
+def nothing(like: Array) -> Message:
+    zero = jnp.zeros_like(like)
+    return Message(zero + vague(like), zero, zero, zero, zero)
+
+
+@jax.custom_jvp
+def reciprocal(value: Array) -> Array:
+    return 1 / value
+
+
+@reciprocal.defjvp
+def _reciprocal_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    inverse = reciprocal(*primals)
+    return inverse, -(tangents[0] * inverse) * inverse  # JAX's rule squares first, and overflows
+
+
+def informative(precision: Array) -> Array:
+    return precision > 1e6 / vague(precision)
+
+
+def slope_variance(precision: Array) -> Array:
+    """Zero until a second distinct x is seen, which holds the slope at zero."""
+    known = informative(precision)
+    return jnp.where(known, reciprocal(jnp.where(known, precision, 1)), 0)
+
+
+def _in_parallel(first: Array, second: Array, inverse_sum: Array) -> Array:
+    """`first * second * inverse_sum`, in the order that cannot underflow."""
+    smaller = first < second
+    return jnp.where(smaller, first, second) * (jnp.where(smaller, second, first) * inverse_sum)
+
+
+def advance(message: Message, gap: Array, diffusion: Array) -> tuple[Message, Array]:
+    """Carry a message across a gap in which bending costs `integral(f''**2) / diffusion`.
+
+    Also returns the fraction by which the determinant of its covariance grows.
+    """
+    variance, lever, mean, precision, slope = message
+    bend, middle = diffusion * gap, lever - gap / 2
+    loosening = precision * bend
+    kept = reciprocal(1 + loosening)
+    added = bend * (gap * gap / 12 + middle * middle * kept)
+    moved = Message(
+        variance + added,
+        middle * kept - gap / 2,
+        mean - (loosening * kept) * middle * slope,
+        precision * kept,
+        slope,
+    )
+    return moved, loosening + (1 + loosening) * (added * reciprocal(variance))
+
+
+def observe(message: Message, y: Array, noise: Array) -> tuple[Message, Array]:
+    """Add the cost `(f - y)**2 / noise`. Also returns how much the least cost rises."""
+    variance, lever, mean, precision, slope = message
+    weight = reciprocal(variance + noise)
+    kept, miss, pull = noise * weight, mean - y, weight * lever
+    sharper = precision + pull * lever
+    inverse = slope_variance(sharper)
+    seen = Message(
+        _in_parallel(variance, noise, weight),
+        lever * kept,
+        mean - (variance * weight) * miss,
+        sharper,
+        (precision * slope + pull * miss) * inverse,
+    )
+    unexplained = jnp.where(informative(sharper), precision * inverse, 1)
+    surprise = miss - lever * slope
+    return seen, (weight * unexplained * surprise) * surprise
+
+
+def join(left: Message, right: Message) -> Message:
+    """The sum of two costs at one point."""
+    weight = reciprocal(left.variance + right.variance)
+    of_left, of_right = right.variance * weight, left.variance * weight
+    arm = left.lever - right.lever
+    precision = left.precision + right.precision + weight * arm * arm
+    pull = weight * arm * (left.mean - right.mean)
+    pull += left.precision * left.slope + right.precision * right.slope
+    return Message(
+        _in_parallel(left.variance, right.variance, weight),
+        of_left * left.lever + of_right * right.lever,
+        of_left * left.mean + of_right * right.mean,
+        precision,
+        pull * slope_variance(precision),
+    )
+
+
+def bending(left: Message, right: Message, slope: Array) -> tuple[Array, Array]:
+    """f'' and f''' just right of the point where the messages meet, over the diffusion."""
+    miss = (left.mean - right.mean) - (left.lever - right.lever) * slope
+    force = miss * reciprocal(left.variance + right.variance)
+    return -(right.lever * force + right.precision * (slope - right.slope)), force
+
+
+def uncertainty(left: Message, right: Message, deriv: int, diffusion: Array) -> Array:
+    """The variance of a derivative where the messages meet, up to a term that data do not alter."""
+    both = join(left, right)
+    inverse = slope_variance(both.precision)
+    if deriv < 2:
+        return inverse if deriv else both.variance + both.lever * inverse * both.lever
+    weight = reciprocal(left.variance + right.variance)
+    share_left, share_right = left.precision * inverse, right.precision * inverse
+    if deriv == 2:
+        levers = share_left * right.lever**2 + share_right * left.lever**2
+        return -diffusion * (share_left * right.precision + weight * levers) * diffusion
+    return -diffusion * weight * (share_left + share_right) * diffusion * float(deriv == 3)

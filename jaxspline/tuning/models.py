@@ -1,0 +1,136 @@
+"""What is tuned: a penalized fit on a basis, or the smoothing spline.
+
+Each can be fitted without the held-out observations and then predict them.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxspline.bases.basis import Basis
+from jaxspline.bases.penalties import Penalty
+from jaxspline.fitting import penalized, smoothing
+from jaxspline.fitting.data import Data, Sample, clean
+from jaxspline.fitting.fit import Fit
+from jaxspline.fitting.smoothness import Smoothness
+from jaxspline.polynomial.pieces import evaluate
+from jaxspline.polynomial.powers import horner_by_piece
+from jaxspline.polynomial.spans import coordinate
+from jaxspline.solvers.local_fits import Sums
+from jaxspline.solvers.on_basis import Layout
+from jaxspline.solvers.penalized import System, solve
+from jaxspline.support.arrays import frozen
+from jaxspline.support.origin import Origin
+from jaxspline.support.pytree import Pytree, static
+from jaxspline.support.status import first_fault
+from jaxspline.tuning.held_out import HeldOut
+
+
+class Trial(NamedTuple):
+    """All the work that does not depend on lam, done once."""
+
+    # From the solver's log lam to a prediction of each held-out observation.
+    predict: Callable[[Array], Array]
+    # The range of log lam over which the curve changes.
+    lowest: Array
+    highest: Array
+
+
+class OnBasis(Pytree):
+    basis: Basis
+    penalty: Penalty = static()
+
+    @property
+    def origin(self) -> Origin:
+        return self.basis.origin
+
+    @property
+    def knots(self) -> Array:
+        return self.basis.offsets
+
+    def with_knots(self, offsets: Array) -> "OnBasis":
+        return self._replace(basis=self.basis._replace(offsets=offsets))
+
+    def prepare(self, data: Data, fault: Array) -> tuple["OnBasis", Sample, Array, Array]:
+        """The model made safe to compute with, the sample, the log unit of lam and the status."""
+        basis, *rest = penalized.prepare(self.basis, self.penalty, data, fault)
+        return self._replace(basis=basis), *rest  # type: ignore[return-value]
+
+    def undefined_at(self, x: Array) -> Array | bool:
+        outside = (x < self.knots[0]) | (x > self.knots[-1])
+        return self.basis.extrapolate == "nan" and outside.any()
+
+    def fit(self, data: Data, smoothness: Smoothness, fault: Array) -> Fit:
+        return penalized.fit_on_basis(self.basis, self.penalty, data, smoothness, fault)
+
+    def trial(self, sample: Sample, held_out: HeldOut, folds: int) -> Trial:
+        basis, fold = self.basis, held_out.fold
+        layout = Layout.of(basis, sample.x, sample.y, sample.weights, fold, folds)
+
+        def system(sums: Sums) -> System:
+            return layout.system(sums, basis, self.penalty)[0]
+
+        if fold is None:
+            systems = system(jax.tree.map(lambda total: total[0], layout.sums))
+        else:
+            systems = jax.vmap(system)(layout.sums)
+
+        def predict(log_lam: Array) -> Array:
+            if fold is None:
+                return evaluate(basis._curve(solve(systems, log_lam).coef), held_out.x)
+            curves = jax.vmap(lambda one: layout.live.combine(solve(one, log_lam).coef))(systems)
+            t = coordinate(layout.centres.frame, layout.data.piece, layout.data.x)
+            own_curve = layout.data.piece + curves.shape[1] * fold
+            return horner_by_piece(curves.reshape(-1, curves.shape[-1]), own_curve, t)
+
+        log_balance = frozen(jnp.mean(systems.log_balance))
+        smoothest = 2 * self.penalty.order * math.log(basis.size)
+        return Trial(predict, log_balance - 10, log_balance + smoothest + 8)
+
+
+class Smoothing(Pytree):
+    origin: Origin
+    # The order of x, if it is known before compiled code runs.
+    order: Any
+
+    @property
+    def knots(self) -> Array:
+        """None of them are learned."""
+        return jnp.zeros(0, self.origin.high.dtype)
+
+    def with_knots(self, offsets: Array) -> "Smoothing":
+        return self
+
+    def prepare(self, data: Data, fault: Array) -> tuple["Smoothing", Sample, Array, Array]:
+        sample = smoothing.in_order(clean(data, self.origin), self.order)
+        status = first_fault((sample.status != 0, sample.status), (fault != 0, fault))
+        return self, sample, smoothing.log_lam_unit(sample), status
+
+    def undefined_at(self, x: Array) -> bool:
+        return False
+
+    def fit(self, data: Data, smoothness: Smoothness, fault: Array) -> Fit:
+        return smoothing.smooth(self.origin, self.prepare(data, fault)[1], smoothness, fault)
+
+    def trial(self, sample: Sample, held_out: HeldOut, folds: int) -> Trial:
+        solver = smoothing.smoother_of(sample)
+
+        def predict(log_lam: Array) -> Array:
+            def without(fold: Array) -> Array:
+                weights = jnp.where(held_out.fold == fold, 0, solver.sites.weights)
+                rest = solver._replace(sites=solver.sites._replace(weights=weights))
+                return jnp.where(held_out.fold == fold, rest.solve(log_lam).derivatives[0], 0)
+
+            if held_out.fold is None:
+                pieces = smoothing.natural_pieces(sample, solver.solve(log_lam).derivatives)
+                return evaluate(pieces, held_out.x)
+            return lax.map(without, jnp.arange(folds, dtype=jnp.int32)).sum(axis=0)
+
+        return Trial(predict, solver.log_roughest, solver.log_flattest())
+
+
+Model = OnBasis | Smoothing
