@@ -116,7 +116,11 @@ def measure(case: Case) -> Iterator[str]:
         if not peer.available:
             yield f"{peer.name}: skipped, {peer.needs} is not installed"
             continue
-        theirs, their_result = median_seconds(peer.prepare())
+        try:
+            theirs, their_result = median_seconds(peer.prepare())
+        except ValueError as error:
+            yield f"{peer.name}: failed, {error}"
+            continue
         line = f"{peer.name} {theirs * 1e3:.4g} ms: ratio {theirs / seconds:.3g}"
         if peer.target and jax.config.read("jax_enable_x64"):
             line += f", target {peer.target:.3g} {'met' if theirs / seconds >= peer.target else 'MISSED'}"

@@ -46,7 +46,7 @@ def gradient(n: int) -> Case:
 
     def slope_of(smooth: Any) -> Work:
         return partial(
-            jax.jit(jax.grad(lambda *inputs: (smooth(*inputs)(AT) ** 2).sum())), 1e-9, x, y
+            jax.jit(jax.grad(lambda *inputs: (smooth(*inputs)(AT) ** 2).sum())), 1e-3 / n**2, x, y
         )
 
     def interpax() -> Work:
@@ -60,8 +60,10 @@ def gradient(n: int) -> Case:
 
 def chosen(n: int, criterion: str) -> Case:
     """The peers choose by GCV, so only then are the answers compared."""
-    x, y = noisy_sine(n)
     small, same = n <= 2000, criterion == "gcv"
+    x, y = noisy_sine(n)
+    if small:  # SciPy's search raises an error on gaps as small as random x has
+        x = 0.9 * x + 0.1 * np.linspace(0, 1, n)
 
     def r() -> Work:
         call = "smooth.spline(x, y, all.knots=TRUE)"

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxspline.solvers.local_fits import Observations
 from jaxspline.support.arrays import frozen, is_traced
 from jaxspline.support.batching import Shape, batch_shape
 from jaxspline.support.host import ArrayLike, Host, Values, cast, precision, read
@@ -128,8 +129,11 @@ class Sample(NamedTuple):
     weights: Array
     lo: Array
     hi: Array
+    n: Array
     units: Units
     status: Array
+    # The same rows, for a solver that cleans them as it goes.
+    raw: Observations
 
     @property
     def present(self) -> Array:
@@ -167,7 +171,8 @@ def clean(data: Data, origin: Origin, *, levelled: bool = True) -> Sample:
     w = jnp.ones_like(x) if weights is None else weights
     fault = row_faults(x, y, weights).astype(x.dtype)
     extremes = [jnp.where(usable, values, -jnp.inf) for values in frozen((-x, x, -y, y, w))]
-    minus_lo, hi, minus_least, greatest, heaviest, fault = _maxima(*extremes, fault)
+    *maxima, n = _maxima_and_count([*extremes, fault], usable)
+    minus_lo, hi, minus_least, greatest, heaviest, fault = maxima
 
     any_data = heaviest > 0
     status = first_fault((fault != 0, fault), (~any_data, Status.NO_DATA))
@@ -180,25 +185,29 @@ def clean(data: Data, origin: Origin, *, levelled: bool = True) -> Sample:
         _binade(heaviest),
     )
     level = data.level._replace(high=data.level.high + centre)
+    scaled = usable if weights is None else jnp.where(usable, w, 0) * (1 / weight_scale)
     return Sample(
         x=jnp.where(usable, x, lo),
         y=jnp.where(usable, y - centre, 0) * (1 / y_scale),
-        weights=usable if weights is None else jnp.where(usable, w, 0) * (1 / weight_scale),
+        weights=scaled,
         lo=lo,
         hi=hi,
+        n=n.astype(x.dtype),
         units=Units(level, y_scale, weight_scale),
         status=status,
+        raw=Observations(x, y, scaled, centre, y_scale),
     )
 
 
-def _maxima(*arrays: Array) -> tuple[Array, ...]:
-    """The greatest entry of each, in one pass that stores nothing."""
+def _maxima_and_count(arrays: list[Array], counted: Array) -> tuple[Array, ...]:
+    """The greatest entry of each array, then a count, in one pass that stores nothing."""
 
-    def greater(left: Any, right: Any) -> tuple[Array, ...]:
-        return tuple(jnp.where(a > b, a, b) for a, b in zip(left, right, strict=True))
+    def combine(left: Any, right: Any) -> tuple[Array, ...]:
+        pairs = zip(left[:-1], right[:-1], strict=True)
+        return *(jnp.where(a > b, a, b) for a, b in pairs), left[-1] + right[-1]
 
-    least = np.array(-np.inf, arrays[0].dtype)
-    return lax.reduce(arrays, (least,) * len(arrays), greater, (0,))
+    start = (*[np.array(-np.inf, arrays[0].dtype)] * len(arrays), np.int32(0))
+    return lax.reduce((*arrays, counted.astype(jnp.int32)), start, combine, (0,))
 
 
 def _binade(size: Array) -> Array:

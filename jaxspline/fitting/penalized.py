@@ -170,7 +170,7 @@ def fit_on_basis(
 ) -> Fit:
     """Fit one curve. `fault` is the status so far."""
     safe, sample, log_unit, status = prepare(basis, penalty, data, fault)
-    solver = BasisSolver.of(safe, penalty, sample.x, sample.y, sample.weights)
+    solver = BasisSolver.of(safe, penalty, sample.raw, sample.n)
     smoothness = frozen_unless(status == 0, smoothness)
     log_lam = smoothness.resolve(solver, log_unit)
     coef, covariance_root, summary = solver.solve(log_lam)

@@ -99,16 +99,13 @@ def smoother_of(sample: Sample) -> Smoother:
     return Smoother.of(jnp.diff(sample.x) / x_unit(sample), sample.y, sample.weights)
 
 
-def natural_pieces(sample: Sample, derivatives: tuple[Array, ...]) -> Pieces:
-    """The curve with these derivatives at the sites, and straight tails."""
-    value, slope, curvature, jerk = derivatives
-    inside = jnp.arange(value.size) < value.size - 1
-    bends = [jnp.where(inside, term, 0) for term in (curvature / 2, jerk / 6)]
-    table = jnp.stack([value, slope, *bends], axis=-1)
-    left_tail = jnp.pad(table[:1, :2], ((0, 0), (0, 2)))
+def natural_pieces(sample: Sample, cubics: Array) -> Pieces:
+    """The curve with these cubics from the sites on, and straight tails."""
+    tails = jnp.pad(jnp.stack([cubics[0, :2], cubics[-1, :2]]), ((0, 0), (0, 2)))
+    coef = jnp.concatenate([tails[:1], cubics[:-1], tails[1:]])
     anchor = jnp.concatenate([sample.x[:1], sample.x])
     frame = Frame(anchor, jnp.full_like(anchor, x_unit(sample)))
-    return Pieces(sample.x, frame, jnp.concatenate([left_tail, table]))
+    return Pieces(sample.x, frame, coef)
 
 
 def smooth(origin: Origin, sample: Sample, smoothness: Smoothness, fault: Array) -> Fit:
@@ -118,10 +115,9 @@ def smooth(origin: Origin, sample: Sample, smoothness: Smoothness, fault: Array)
     unit, log_unit = x_unit(sample), log_lam_unit(sample)
     solver = smoother_of(sample)
     log_lam = smoothness.resolve(solver, log_unit)
-    derivatives, summary, _ = solver.solve(log_lam)
+    cubics, summary, _ = solver.solve(log_lam)
     status = smoothness.final_status(status, solver.sizes, jnp.isfinite(summary.rss + summary.df))
-    pieces = natural_pieces(sample, derivatives)
-    pieces = pieces._replace(coef=nan_unless(status == 0, pieces.coef * sample.units.y_scale))
+    pieces = natural_pieces(sample, nan_unless(status == 0, cubics * sample.units.y_scale))
     log_scale = 2 * (solver.sizes.least_df - 1) * jnp.log(unit)
     return assemble_fit(
         from_pieces(pieces, origin, sample.units.level),

@@ -52,6 +52,10 @@ def find_piece(knots: Array, x: Array) -> Array:
     # NaN compares false with everything, so the search never steps into the padding.
     edges = jnp.pad(edges, (0, 2**levels - knots.size), constant_values=jnp.nan)
     piece = jnp.zeros_like(x, jnp.int32)
+    # The top three levels are quicker as seven comparisons, which need no gather.
+    levels = max(levels - 3, 0)
+    for edge in range(2**levels, knots.size + 1, 2**levels):
+        piece = jnp.where(edges[edge - 1] <= x, edge, piece)
     for level in reversed(range(levels)):
         piece = jnp.where(take(edges, piece + (2**level - 1)) <= x, piece + 2**level, piece)
     return stored(piece)

@@ -9,6 +9,7 @@ plain powers as the data close in on a point, and D[j] D[k] = D[j+k] + a**k D[j-
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,17 +27,34 @@ _WELL_FILLED = 64
 
 
 class Observations(NamedTuple):
-    """Finite values throughout. An absent row has weight zero; equal weights are booleans."""
+    """Rows as they came: cleaning them chunk by chunk saves a copy of the data.
 
-    piece: Array
+    An absent row has weight zero, and may hold anything else. Equal weights are booleans.
+    """
+
     x: Array
     y: Array
     weights: Array
+    # The solver's y is `(y - y_centre) / y_scale`.
+    y_centre: Array
+    y_scale: Array
     # In cross-validation, the fold that holds each row out.
     fold: Array | None = None
+    piece: Any = None
 
-    def columns(self) -> list[Array]:
-        return [column for column in self if column is not None]
+    def total(self, function: Callable[..., Array], frame: Frame, shared: Any = None) -> Array:
+        """Add up `function(shared, piece, t, y, weights, *fold)` over clean chunks."""
+
+        def on_chunk(
+            inputs: Any, piece: Array, x: Array, y: Array, w: Array, *fold: Array
+        ) -> Array:
+            (frame, shared, centre, scale), w = inputs, w.astype(x.dtype)
+            t = jnp.where(w > 0, coordinate(frame, piece, x), 0)
+            return function(shared, piece, t, jnp.where(w > 0, y - centre, 0) * scale, w, *fold)
+
+        columns = [self.piece, *self[:3], *([] if self.fold is None else [self.fold])]
+        constants = frozen((frame, self.y_centre, 1 / self.y_scale))
+        return sum_chunks(on_chunk, (constants[0], shared, *constants[1:]), *columns)
 
 
 class Centres(NamedTuple):
@@ -58,9 +76,8 @@ class Centres(NamedTuple):
         change = spread_powers[:, abs(2 * pairs) % terms] * jnp.asarray(choose[None], coef.dtype)
         return (coef[..., None] * change[:, None]).sum(axis=2)
 
-    def polynomials(self, piece: Array, x: Array, weights: Array, count: int) -> list[Array]:
+    def polynomials(self, piece: Array, t: Array, count: int) -> list[Array]:
         """1, D[1], D[2], ... at each point."""
-        t = jnp.where(weights > 0, coordinate(self.frame, piece, x), 0)
         spread, values = take(self.spread, piece), [jnp.full_like(t, 2), t]
         while len(values) < count:
             values.append(t * values[-1] - spread * values[-2])
@@ -115,14 +132,12 @@ def _power_totals(data: Observations, frame: Frame, degree: int, folds: int) -> 
     y_exponents = np.repeat([0, 1, 2], [2 * degree + 1, degree + 1, 1])[None, :]
     pieces = frame.anchor.size
 
-    def add_up(frame: Frame, piece: Array, x: Array, y: Array, w: Array, *fold: Array) -> Array:
-        w = w.astype(x.dtype)
-        t = jnp.where(w > 0, coordinate(frame, piece, x), 0)
+    def add_up(_: None, piece: Array, t: Array, y: Array, w: Array, *fold: Array) -> Array:
         factor = jnp.where(y_exponents == 1, (w * y)[:, None], (w * y * y)[:, None])
         rows = power_columns(t, exponents) * jnp.where(y_exponents == 0, w[:, None], factor)
         return sum_per_piece(_slots(piece, fold, pieces), rows, pieces * folds)
 
-    return sum_chunks(add_up, frame, *data.columns()).reshape(folds, pieces, -1)
+    return data.total(add_up, frame).reshape(folds, pieces, -1)
 
 
 def _recentre(frame: Frame, totals: Array, degree: int) -> Centres:
@@ -138,14 +153,13 @@ def _recentre(frame: Frame, totals: Array, degree: int) -> Centres:
 def _dickson_sums(data: Observations, centres: Centres, degree: int, folds: int) -> Sums:
     pieces = centres.spread.size
 
-    def add_up(centres: Centres, piece: Array, x: Array, y: Array, w: Array, *fold: Array) -> Array:
-        w, r = w.astype(x.dtype), y - take(centres.mean_y, piece)
-        q = centres.polynomials(piece, x, w, 2 * degree + 1)
+    def add_up(centres: Centres, piece: Array, t: Array, y: Array, w: Array, *fold: Array) -> Array:
+        r, q = y - take(centres.mean_y, piece), centres.polynomials(piece, t, 2 * degree + 1)
         products = [w * term for term in q] + [w * r * term for term in (*q[: degree + 1], r)]
-        rows = jnp.stack([*products, (w > 0).astype(x.dtype)], axis=-1)
+        rows = jnp.stack([*products, (w > 0).astype(t.dtype)], axis=-1)
         return sum_per_piece(_slots(piece, fold, pieces), rows, pieces * folds)
 
-    totals = sum_chunks(add_up, frozen(centres), *data.columns())
+    totals = data.total(add_up, centres.frame, frozen(centres))
     return _to_sums(totals.reshape(folds, pieces, -1), centres.spread, degree)
 
 
@@ -228,14 +242,14 @@ def unexplained(data: Observations, centres: Centres, sums: Sums, rows: Rows) ->
     total = sums.square.sum()
     by_difference = total - (rows.fitted * sums.cross).sum()
 
-    def add_up(fits: tuple[Centres, Array], piece: Array, x: Array, y: Array, w: Array) -> Array:
-        (centres, fitted), w = fits, w.astype(x.dtype)
-        q = centres.polynomials(piece, x, w, len(fitted))
+    def add_up(fits: tuple[Centres, Array], piece: Array, t: Array, y: Array, w: Array) -> Array:
+        centres, fitted = fits
+        q = centres.polynomials(piece, t, len(fitted))
         value = sum(take(coef, piece) * term for coef, term in zip(fitted, q, strict=True))
         return (w * (y - take(centres.mean_y, piece) - value) ** 2).sum()
 
     def by_residuals() -> Array:
-        return sum_chunks(add_up, (centres, rows.fitted.T), *data.columns())
+        return data.total(add_up, centres.frame, (centres, rows.fitted.T))
 
     if data.x.size <= CHUNK:
         return by_residuals()

@@ -30,11 +30,12 @@ class Layout(NamedTuple):
     sums: Sums
 
     @staticmethod
-    def of(
-        basis: Basis, x: Array, y: Array, weights: Array, fold: Array | None = None, folds: int = 1
-    ) -> "Layout":
-        x = wrap(basis.offsets, x) if basis.periodic else x
-        data = Observations(find_piece(basis.offsets, x), x, y, weights, fold)
+    def of(basis: Basis, data: Observations, folds: int = 1) -> "Layout":
+        """From observations whose pieces are yet to be found."""
+        x = data.x
+        if basis.periodic:
+            x = wrap(basis.offsets, jnp.where(jnp.isfinite(x), x, 0))
+        data = data._replace(piece=find_piece(basis.offsets, x), x=x)
         centres, sums = local_fits.summarise(data, basis._frame(), basis.degree, folds)
         return Layout(data, centres, basis._live(centres.frame), sums)
 
@@ -51,12 +52,11 @@ class BasisSolver(NamedTuple):
     spectrum: Spectrum | None = None
 
     @staticmethod
-    def of(basis: Basis, penalty: Penalty, x: Array, y: Array, weights: Array) -> "BasisSolver":
-        layout = Layout.of(basis, x, y, weights)
+    def of(basis: Basis, penalty: Penalty, data: Observations, n: Array) -> "BasisSolver":
+        layout = Layout.of(basis, data)
         sums = Sums(*(total[0] for total in layout.sums))
         system, rows = layout.system(sums, basis, penalty)
         within = local_fits.unexplained(layout.data, layout.centres, sums, rows)
-        n = weights.astype(bool).sum(dtype=jnp.int32).astype(x.dtype)
         return BasisSolver(layout, system._replace(unexplained=system.unexplained + within, n=n))
 
     @property
@@ -76,16 +76,15 @@ class BasisSolver(NamedTuple):
         coef, covariance_root, _ = self.solve(log_lam)
         curve, variance = live.combine(coef), Variance.of(live.combine(covariance_root))
 
-        def add_up(fit: Any, piece: Array, x: Array, y: Array, weights: Array) -> Array:
-            (frame, curve, variance), w = fit, weights.astype(x.dtype)
-            t = jnp.where(w > 0, coordinate(frame, piece, x), 0)
+        def add_up(fit: Any, piece: Array, t: Array, y: Array, w: Array) -> Array:
+            curve, variance = fit
             residual = y - horner_by_piece(curve, piece, t)
             slack = 1 - w * variance(piece, t)
             # With leverage within rounding of one, the quotient is noise: rule this lam out.
             sound = slack > 256 * epsilon(slack)
             return jnp.where(sound, w * (residual / jnp.where(sound, slack, 1)) ** 2, jnp.inf).sum()
 
-        return sum_chunks(add_up, (centres.frame, curve, variance), *data.columns())
+        return data.total(add_up, centres.frame, (curve, variance))
 
     def scout(self) -> "BasisSolver":
         return frozen(self)._replace(spectrum=decompose(self.system))

@@ -1,17 +1,19 @@
 """The solver for the exact cubic smoothing spline, with x in units of its range."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspline.polynomial.sums import map_and_sum
 from jaxspline.solvers import messages
 from jaxspline.solvers.messages import Message, advance, join, observe
 from jaxspline.solvers.summary import Sizes, Summary, Survey
 from jaxspline.solvers.sweeps import Chain, likelihood_sweep, sweep
-from jaxspline.support.arrays import divide, epsilon, frozen, take
+from jaxspline.support.arrays import divide, epsilon, frozen, stored, take
 
 
 class Sites(NamedTuple):
@@ -58,14 +60,9 @@ class Sites(NamedTuple):
             sides = []
             for site, gap, reverse in ((piece - 1, before, False), (piece, after, True)):
                 index = jnp.clip(site, 0, count - 1)
-                message = Message(*(take(part, index) for part in sweep(chain, reverse)))
-                own = jnp.where(site == index, take(chain.noise, index), messages.vague(gap))
-                seen = observe(message, jnp.zeros_like(gap), own)[0]
-                seen = jax.tree.map(
-                    lambda a, b, inside=site == index: jnp.where(inside, a, b),
-                    seen,
-                    messages.nothing(gap),
-                )
+                message = Message(*jnp.unstack(take(sweep(chain, reverse), index), axis=-1))
+                seen = observe(message, jnp.zeros_like(gap), take(chain.noise, index))[0]
+                seen = Message(*map(partial(jnp.where, site == index), seen, messages.nothing(gap)))
                 sides.append(advance(seen, gap, wander)[0])
             return messages.uncertainty(sides[0], sides[1].mirrored(), deriv, wander)
 
@@ -76,9 +73,8 @@ class Sites(NamedTuple):
 
 
 class Smoothed(NamedTuple):
-    """At each site, the curve and its first three derivatives from the right."""
-
-    derivatives: tuple[Array, Array, Array, Array]
+    # For each site, the cubic that starts there, in rising powers.
+    cubics: Array
     summary: Summary
     leave_one_out: Array
 
@@ -119,40 +115,18 @@ class Smoother(NamedTuple):
     def solve(self, log_lam: Array) -> Smoothed:
         noise, diffusion = self.sites.scales(log_lam)
         chain = self.sites.chain(self.y, noise, diffusion)
-        weights, gaps = self.sites.weights, chain.gaps[1:]
-        before, after = sweep(chain, False), sweep(chain, True).mirrored()
+        before, after = sweep(chain, False), sweep(chain, True)
+        columns = (before, after, self.y, chain.noise, self.sites.weights, chain.gaps[1:])
+        cubics, totals = map_and_sum(_meet, diffusion, columns)
+        rss, roughness, df, residual_df, log_growth, leave_one_out = totals
 
-        seen = observe(before, self.y, chain.noise)[0]
-        both = join(seen, after)
-        curvature, jerk = messages.bending(seen, after, both.slope)
-
-        # From the others' prediction of each point come its leverage and residual, uncancelled.
-        others = join(before, after)
-        known = messages.informative(others.precision)
-        precision = jnp.where(known, others.precision, (others.lever == 0).astype(noise.dtype))
-        spread = others.variance * precision + others.lever**2
-        share = messages.reciprocal(spread + jnp.where(weights > 0, chain.noise, 1) * precision)
-        leverage = jnp.where(weights > 0, spread * share, 0)
-        slack = jnp.where(weights > 0, chain.noise, 0) * precision * share
-        deleted = jnp.where(weights > 0, self.y - others.value, 0)
-
-        middle, rise = curvature + jerk * gaps / 2, jerk * gaps
-        log_det = jnp.log1p(advance(seen, gaps, diffusion)[1]).sum()
-        last = Message(*(part[-1] for part in seen))
-        floor = self.sites.log_range()[0]
-        free = self.sizes.most_df - self.sizes.least_df
-        summary = Summary(
-            rss=(weights * (slack * deleted) ** 2).sum(),
-            penalty=noise
-            * ((diffusion * gaps * middle) * middle + (diffusion * gaps * rise) * rise / 12).sum(),
-            df=leverage.sum(),
-            residual_df=slack.sum(),
-            log_det=log_det
-            + _log_information(last, noise)
-            + free * jnp.where((log_lam < floor) & (free > 0), floor - log_lam, 0),
-        )
-        derivatives = (both.value, both.slope, diffusion * curvature, diffusion * jerk)
-        return Smoothed(derivatives, summary, (weights * deleted**2).sum())
+        last = observe(Message(*before[-1]), self.y[-1], chain.noise[-1])[0]
+        # Below the floor, each direction that the data determine goes on adding to the determinant.
+        floor, free = self.sites.log_range()[0], self.sizes.most_df - self.sizes.least_df
+        shortfall = jnp.where((log_lam < floor) & (free > 0), floor - log_lam, 0)
+        log_det = log_growth + _log_information(last, noise) + free * shortfall
+        summary = Summary(rss, noise * roughness, df, residual_df, log_det)
+        return Smoothed(cubics, summary, leave_one_out)
 
     def summary(self, log_lam: Array) -> Summary:
         return self.solve(log_lam).summary
@@ -166,7 +140,7 @@ class Smoother(NamedTuple):
     @property
     def tolerance(self) -> float:
         # On long data each step costs two sweeps, and lam has far less effect than the noise.
-        return 1e-3 if self.y.size > 50_000 else epsilon(self.y) ** 0.7
+        return 1e-2 if self.y.size > 50_000 else epsilon(self.y) ** 0.7
 
     def log_flattest(self) -> Array:
         """Above this lam the curve is all but a line."""
@@ -198,6 +172,44 @@ class Smoother(NamedTuple):
         df += short * (1 - excess ** -(nearness**2))
         unknown = jnp.full_like(df, jnp.nan)
         return Survey(grid[:-1] + step / 2, Summary(rss, unknown, df, self.sizes.n - df, unknown))
+
+
+def _meet(
+    diffusion: Array,
+    lefts: Array,
+    rights: Array,
+    y: Array,
+    noise: Array,
+    weights: Array,
+    gaps: Array,
+) -> tuple[Array, list[Array]]:
+    """Join the two sweeps at each site: its cubic, and its terms of the statistics."""
+    before, after = Message(*stored(lefts.T)), Message(*stored(rights.T)).mirrored()
+    seen = observe(before, y, noise)[0]
+    both = join(seen, after)
+    curvature, jerk = messages.bending(seen, after, both.slope)
+    cubics = [both.value, both.slope, diffusion * curvature / 2, diffusion * jerk / 6]
+    middle, rise = curvature + jerk * gaps / 2, jerk * gaps
+    roughness = (diffusion * gaps * middle) * middle + (diffusion * gaps * rise) * rise / 12
+
+    # From the others' prediction of each point come its leverage and residual, uncancelled.
+    present, others = weights > 0, join(before, after)
+    known = messages.informative(others.precision)
+    precision = jnp.where(known, others.precision, (others.lever == 0).astype(y.dtype))
+    spread = others.variance * precision + others.lever**2
+    share = messages.reciprocal(spread + jnp.where(present, noise, 1) * precision)
+    leverage = jnp.where(present, spread * share, 0)
+    slack = jnp.where(present, noise, 0) * precision * share
+    deleted = weights * jnp.where(present, y - others.value, 0) ** 2
+    log_growth = jnp.log1p(advance(seen, gaps, diffusion)[1])
+    return jnp.stack(cubics, -1), [
+        deleted * slack**2,
+        roughness,
+        leverage,
+        slack,
+        log_growth,
+        deleted,
+    ]
 
 
 def _log_information(last: Message, noise: Array) -> Array:

@@ -1,5 +1,6 @@
 """Sweeps of messages along sorted observations: O(n) time, one after another."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxspline.solvers.messages import Message, advance, nothing, observe, vague
+
+_RESCALE = 2.0**300
 
 
 class Chain(NamedTuple):
@@ -28,26 +31,25 @@ def _step(message: Message, site: tuple[Array, ...], diffusion: Array) -> Messag
     return advance(observe(message, y, noise)[0], gap, diffusion)[0]
 
 
-def sweep(chain: Chain, reverse: bool) -> Message:
-    """At each site, the message from all the sites before it, with x running along the sweep."""
-    return Message(*_sweep(chain, reverse).T)
-
-
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _sweep(chain: Chain, reverse: bool) -> Array:
+def sweep(chain: Chain, reverse: bool) -> Array:
+    """A row for each site: the message from the sites before it, with x running along the sweep."""
+    # Were the two sweeps' tables of one shape, XLA would clear a third and copy it into both.
+    row = (1, 5) if reverse else (5,)
+
     def step(state: Array, site: tuple[Array, ...]) -> tuple[Array, Array]:
         # With its state in one array, XLA compiles the whole loop to one CPU kernel.
-        return jnp.stack(_step(Message(*state), site, chain.diffusion)), state
+        return jnp.stack(_step(Message(*state), site, chain.diffusion)), state.reshape(row)
 
     start = jnp.stack(nothing(chain.y[0]))
-    return lax.scan(step, start, chain.steps(reverse), reverse=reverse)[1]
+    return lax.scan(step, start, chain.steps(reverse), reverse=reverse)[1].reshape(-1, 5)
 
 
-@_sweep.defjvp
+@sweep.defjvp
 def _sweep_jvp(reverse: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Differentiate the recurrence, not the loop: the changes solve one linear recurrence."""
     (chain,) = primals
-    states = _sweep(chain, reverse)
+    states = sweep(chain, reverse)
 
     def step_all(chain: Chain) -> Array:
         return jnp.stack(_step(Message(*states.T), chain.steps(reverse), chain.diffusion), axis=-1)
@@ -73,21 +75,35 @@ def likelihood_sweep(chain: Chain, noise: Array) -> tuple[Message, Array, Array]
     Returns:
         The last message, the least total cost and the log growth of the determinant.
     """
-    # float32 cannot hold a sum of a million terms, unless what rounding drops is carried along.
-    compensated = noise.dtype == jnp.float32
+    single = noise.dtype == jnp.float32
 
     def step(state: Array, site: tuple[Array, ...]) -> tuple[Array, None]:
         y, own, gap = site
         own = jnp.where(own < vague(own), own * noise, own)
         seen, cost = observe(Message(*state[:5]), y, own)
         moved, growth = advance(seen, gap, chain.diffusion)
-        terms, totals = [cost, jnp.log1p(growth)], state[5:]
-        if compensated:
-            terms = [term + totals[2 + i] for i, term in enumerate(terms)]
-        sums = [totals[i] + term for i, term in enumerate(terms)]
-        dropped = [term - (sums[i] - totals[i]) for i, term in enumerate(terms) if compensated]
-        return jnp.stack([*moved, *sums, *dropped]), None
+        if single:
+            totals = [*_add(*state[5:7], cost), *_add(*state[7:], jnp.log1p(growth))]
+        else:  # XLA's float64 logarithm would take longer than all the rest
+            totals = [state[5] + cost, *_multiply(*state[6:], growth)]
+        return jnp.stack([*moved, *totals]), None
 
-    start = jnp.stack([*nothing(noise), *[jnp.zeros_like(noise)] * (4 if compensated else 2)])
+    start = jnp.stack([*nothing(noise), *[jnp.zeros_like(noise)] * (4 if single else 3)])
     state = lax.scan(step, start, chain.steps(False))[0]
-    return Message(*state[:5]), state[5], state[6]
+    log_growth = state[7] if single else jnp.log1p(state[6]) + state[7] * math.log(_RESCALE)
+    return Message(*state[:5]), state[5], log_growth
+
+
+def _add(total: Array, dropped: Array, term: Array) -> tuple[Array, Array]:
+    """Kahan's summation, without which float32 cannot add up a million terms."""
+    term += dropped
+    return total + term, term - ((total + term) - total)
+
+
+def _multiply(excess: Array, rescalings: Array, growth: Array) -> tuple[Array, Array]:
+    """Multiply `(1 + excess) * _RESCALE**rescalings` by `1 + growth`."""
+    excess += growth * (1 + excess)
+    large = excess > _RESCALE
+    return jnp.where(large, excess * (1 / _RESCALE) - 1, excess), jnp.where(
+        large, rescalings + 1, rescalings
+    )

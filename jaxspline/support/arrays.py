@@ -80,7 +80,7 @@ def stored(array: Array) -> Array:
     XLA would fuse its computation into each consumer, repeat it there and lose vectorisation.
     JAX 0.10 fuses across `optimization_barrier`, but not across a loop, even one that never runs.
     """
-    if array.size < 4096:
+    if array.size < 2048:
         return array
 
     def through_loop(array: Array) -> Array:

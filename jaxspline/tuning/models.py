@@ -69,7 +69,7 @@ class OnBasis(Pytree):
 
     def trial(self, sample: Sample, held_out: HeldOut, folds: int) -> Trial:
         basis, fold = self.basis, held_out.fold
-        layout = Layout.of(basis, sample.x, sample.y, sample.weights, fold, folds)
+        layout = Layout.of(basis, sample.raw._replace(fold=fold), folds)
 
         def system(sums: Sums) -> System:
             return layout.system(sums, basis, self.penalty)[0]
@@ -84,6 +84,7 @@ class OnBasis(Pytree):
                 return evaluate(basis._curve(solve(systems, log_lam).coef), held_out.x)
             curves = jax.vmap(lambda one: layout.live.combine(solve(one, log_lam).coef))(systems)
             t = coordinate(layout.centres.frame, layout.data.piece, layout.data.x)
+            t = jnp.where(sample.present, t, 0)
             own_curve = layout.data.piece + curves.shape[1] * fold
             return horner_by_piece(curves.reshape(-1, curves.shape[-1]), own_curve, t)
 
@@ -123,10 +124,10 @@ class Smoothing(Pytree):
             def without(fold: Array) -> Array:
                 weights = jnp.where(held_out.fold == fold, 0, solver.sites.weights)
                 rest = solver._replace(sites=solver.sites._replace(weights=weights))
-                return jnp.where(held_out.fold == fold, rest.solve(log_lam).derivatives[0], 0)
+                return jnp.where(held_out.fold == fold, rest.solve(log_lam).cubics[:, 0], 0)
 
             if held_out.fold is None:
-                pieces = smoothing.natural_pieces(sample, solver.solve(log_lam).derivatives)
+                pieces = smoothing.natural_pieces(sample, solver.solve(log_lam).cubics)
                 return evaluate(pieces, held_out.x)
             return lax.map(without, jnp.arange(folds, dtype=jnp.int32)).sum(axis=0)
 
