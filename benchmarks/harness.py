@@ -123,7 +123,9 @@ def measure(case: Case) -> Iterator[str]:
             continue
         line = f"{peer.name} {theirs * 1e3:.4g} ms: ratio {theirs / seconds:.3g}"
         if peer.target and jax.config.read("jax_enable_x64"):
-            line += f", target {peer.target:.3g} {'met' if theirs / seconds >= peer.target else 'MISSED'}"
+            verdict = "met" if theirs / seconds >= peer.target else "MISSED"
+            line += f", target {peer.target:.3g} {verdict}"
         if peer.answer:
-            line += f", answers differ by {disagreement(case.answer(result), peer.answer(their_result)):.0e}"
+            difference = disagreement(case.answer(result), peer.answer(their_result))
+            line += f", answers differ by {difference:.0e}"
         yield line

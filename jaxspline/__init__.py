@@ -3,11 +3,42 @@
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.bspline import BSplineBasis
 from jaxspline.bases.knots import knots_from_logits, knots_to_logits, quantile_knots, uniform_knots
+from jaxspline.bases.natural import NaturalBasis
+from jaxspline.bases.periodic import PeriodicBasis
 from jaxspline.bases.spline import Spline
+from jaxspline.bases.truncated import TruncatedPowerBasis
 from jaxspline.fitting.fit import Fit
+from jaxspline.fitting.interpolating import interpolating_spline
 from jaxspline.fitting.penalized import penalized_spline
+from jaxspline.fitting.smoothing import smoothing_spline
 from jaxspline.polynomial.curve import PiecewisePolynomial
 from jaxspline.support.status import Status
+from jaxspline.tuning.held_out import Blocks
 from jaxspline.tuning.loss import validation_loss
+from jaxspline.tuning.regression import regression_spline
 from jaxspline.tuning.tune import History, Tuned, tune
-from jaxspline.fitting.smoothing import smoothing_spline
+
+__all__ = [
+    "BSplineBasis",
+    "Basis",
+    "Blocks",
+    "Fit",
+    "History",
+    "NaturalBasis",
+    "PeriodicBasis",
+    "PiecewisePolynomial",
+    "Spline",
+    "Status",
+    "TruncatedPowerBasis",
+    "Tuned",
+    "interpolating_spline",
+    "knots_from_logits",
+    "knots_to_logits",
+    "penalized_spline",
+    "quantile_knots",
+    "regression_spline",
+    "smoothing_spline",
+    "tune",
+    "uniform_knots",
+    "validation_loss",
+]

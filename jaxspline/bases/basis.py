@@ -28,7 +28,7 @@ from jaxspline.support.arrays import (
 )
 from jaxspline.support.batching import Shape, map_batch, query_batch
 from jaxspline.support.checks import whole_number
-from jaxspline.support.host import ArrayLike, precision, read
+from jaxspline.support.host import ArrayLike, Values, precision, read
 from jaxspline.support.origin import Origin, Points
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status
@@ -69,6 +69,8 @@ class Basis(Pytree):
         origin, offsets = Origin.split(values, precision(values))
         offsets = offsets.copy() if isinstance(offsets, np.ndarray) else offsets
         self._set(offsets=offsets, origin=origin, degree=degree, extrapolate=extrapolate)
+        if isinstance(offsets, np.ndarray) and offsets.ndim == 1 and not self._valid(np):
+            raise ValueError(Status.BAD_KNOTS.message)
 
     @property
     def size(self) -> int:
@@ -86,9 +88,30 @@ class Basis(Pytree):
         """
         raise NotImplementedError
 
-    def _differentiate(self, coef: Array) -> tuple["Basis", Array]:
-        """The basis and coefficients of one curve's derivative."""
+    def _in_bsplines(self, weights: Array) -> tuple["Basis", Array]:
+        """One curve in B-splines, plain or periodic. Those two bases give `_differentiate`."""
+        return self, weights
+
+    def _differentiate(self, weights: Array) -> tuple["Basis", Array]:
         raise NotImplementedError
+
+    def _valid(self, xp: Any = jnp) -> Any:
+        return in_order(self.offsets, xp)
+
+    # A basis whose own coefficients are ill-conditioned works with others, called weights.
+
+    def _weights_of(self, coef: Values, dtype: np.dtype) -> Values:
+        return coef
+
+    def _coef_of(self, weights: Array, level: Origin) -> Any:
+        return level.restore(weights)
+
+    def _in_own_terms(self, rows: Array) -> Array:
+        """Rows that act on weights, made to act on coefficients."""
+        return rows
+
+    def _local(self, x: Array, deriv: int) -> tuple[Array, Array]:
+        return self._live_at(x, deriv)
 
     @property
     def knots(self) -> Any:
@@ -138,13 +161,25 @@ class Basis(Pytree):
     def _locate(self, x: ArrayLike) -> Points:
         values = read(x, "x", dates=True)
         query_batch(self.batch_shape, values.shape)
-        return self.origin.locate(values, precision(self.offsets, values))
+        return self._points(values, precision(self.offsets, values))
+
+    def _points(self, x: Values, dtype: np.dtype, name: str = "x") -> Points:
+        return self.origin.locate(x, dtype, name)
+
+    def _nearest_to(self, curve: Any) -> Any:
+        from jaxspline.bases.projection import project  # which needs this module
+
+        if curve._origin.dated != self.origin.dated:
+            raise TypeError(
+                "the curve's knots and the basis's must both be dates, or both numbers."
+            )
+        return project(curve, self)
 
     # The methods below take one row of knots.
 
     def _checked(self) -> tuple[Array, Self]:
         """Whether the knots are in order, and a basis that is safe to compute with either way."""
-        ok = in_order(self.offsets)
+        ok = self._valid()
         spare = jnp.arange(self.offsets.size, dtype=self.offsets.dtype)
         return ok, self._replace(offsets=jnp.where(ok, self.offsets, spare))
 
@@ -192,7 +227,7 @@ class Basis(Pytree):
         drift = jnp.zeros(1, coef.dtype) if self.periodic else None
         return Pieces(basis.offsets, frame, table, drift)
 
-    def _local(self, x: Array, deriv: int) -> tuple[Array, Array]:
+    def _live_at(self, x: Array, deriv: int) -> tuple[Array, Array]:
         ok, basis = self._checked()
         frame = basis._frame()
         live = basis._live(frame)
@@ -226,6 +261,8 @@ def _local_design(basis: Basis, points: Points, deriv: int) -> tuple[Array, Arra
 @partial(jax.jit, static_argnames="deriv")
 def _dense_design(basis: Basis, points: Points, deriv: int) -> Array:
     indices, values = _local_design(basis, points, deriv)
+    if values.shape[-1] == basis.size and not basis.periodic:
+        return values
     design = penalties.scatter_rows(indices, values, basis.size)
     return nan_unless(~jnp.isnan(values[..., :1]), design)
 
@@ -234,7 +271,7 @@ def _dense_design(basis: Basis, points: Points, deriv: int) -> Array:
 def _penalty_matrix(basis: Basis, penalty: penalties.Penalty) -> Array:
     def one(basis: Basis) -> Array:
         ok, basis = basis._checked()
-        rows = penalty.root(basis, unit=1.0)
+        rows = basis._in_own_terms(penalty.root(basis, unit=1.0))
         return nan_unless(ok & penalty.exists(basis), matmul(rows.T, rows))
 
     return map_batch(one, (basis, basis.batch_shape))

@@ -1,13 +1,14 @@
 """The B-spline basis."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxspline.bases.basis import Basis, Live
 from jaxspline.bases.recursion import cox_de_boor, knot_windows, power_coefficients
 from jaxspline.polynomial.spans import Frame
 from jaxspline.support.arrays import divide
-from jaxspline.support.checks import one_of
+from jaxspline.support.checks import one_of, whole_number
 from jaxspline.support.host import ArrayLike
 
 # Each rule of extrapolation, and the rule that the derivative then follows.
@@ -32,14 +33,32 @@ class BSplineBasis(Basis):
         extrapolate: what a curve does outside the knots. It follows its tangent ("linear"),
             its end polynomial ("polynomial") or its end value ("constant"), or it is "zero" or
             "nan". Derivatives obey the same rule.
+        continuity: the highest derivative that is continuous at the knots, from -1 (jumps) to
+            `degree - 1`, the default. It repeats each interior knot as often as that takes.
 
     >>> basis = js.BSplineBasis([0, 1, 2], degree=1)
     >>> basis([0.5, 2.0]).tolist()
     [[0.5, 0.5, 0.0], [0.0, 0.0, 1.0]]
     """
 
-    def __init__(self, knots: ArrayLike, degree: int = 3, *, extrapolate: str = "linear") -> None:
+    def __init__(
+        self,
+        knots: ArrayLike,
+        degree: int = 3,
+        *,
+        extrapolate: str = "linear",
+        continuity: int | None = None,
+    ) -> None:
         self._start(knots, degree, one_of(extrapolate, "extrapolate", EXTRAPOLATIONS))
+        if continuity is not None:
+            copies = degree - whole_number(continuity, "continuity", -1, degree - 1)
+            last = self.offsets.shape[-1] - 1
+            self._set(offsets=self.offsets[..., np.r_[0, np.arange(1, last).repeat(copies), last]])
+
+    @staticmethod
+    def _like(basis: Basis) -> "BSplineBasis":
+        """The B-splines with another basis's knots, degree and extrapolation."""
+        return BSplineBasis._assemble(**vars(basis))
 
     @property
     def size(self) -> int:
@@ -59,11 +78,11 @@ class BSplineBasis(Basis):
             knot_windows(knots, jnp.arange(self.size) + 1, self.degree), count
         )
 
-    def _differentiate(self, coef: Array) -> tuple[Basis, Array]:
+    def _differentiate(self, weights: Array) -> tuple[Basis, Array]:
         rule = EXTRAPOLATIONS[self.extrapolate]
-        lower = self._replace(degree=max(self.degree - 1, 0), extrapolate=rule)
+        lower = self._like(self)._replace(degree=max(self.degree - 1, 0), extrapolate=rule)
         if not self.degree:
-            return lower, jnp.zeros_like(coef)
+            return lower, jnp.zeros_like(weights)
         knots = self._extended()[1:-1]
         widths = knots[self.degree :] - knots[: -self.degree]
-        return lower, divide(self.degree * jnp.diff(coef), widths)
+        return lower, divide(self.degree * jnp.diff(weights), widths)

@@ -20,6 +20,9 @@ from jaxspline.support.origin import Origin
 from jaxspline.support.sorting import sort
 from jaxspline.support.status import Status
 
+# A number of knots, or several: then each gets a row, padded with copies of the last knot.
+Count = int | tuple[int, ...]
+
 
 def uniform_knots(lo: ArrayLike, hi: ArrayLike, n_interior: int) -> Any:
     """`n_interior` evenly spaced knots between `lo` and `hi`, and those two ends.
@@ -91,10 +94,11 @@ def knots_to_logits(knots: ArrayLike, *, min_gap: float = 0.0) -> Any:
     """
     values = read_knots(knots)
     _free_fraction(min_gap, values.shape[-1] - 1)
+    xp: Any
     if isinstance(values, Host):
         xp, offsets = np, Origin.split(values, np.dtype(np.float64))[1]
     else:
-        xp, offsets = jnp, cast(values, precision(values))  # type: ignore[assignment]
+        xp, offsets = jnp, cast(values, precision(values))
     shares = xp.diff(offsets) / (offsets[..., -1:] - offsets[..., :1]) - min_gap
     logits = xp.log(xp.maximum(shares, float(xp.finfo(shares.dtype).eps) ** 2))
     centred = logits - logits.mean(axis=-1, keepdims=True)
@@ -126,10 +130,10 @@ def _between(lo: ArrayLike, hi: ArrayLike, source: Any, fractions: Callable[...,
         low, high, source = (jnp.asarray(cast(values, dtype)) for values in (start, stop, source))
         return spread(low, high, fractions(source, jnp))
     days = start.value if start.dated else 0.0
-    low, high = start.minus(days), stop.minus(days)
-    if not low.ndim and not high.ndim and not -np.inf < low < high < np.inf:
+    first, last = start.minus(days), stop.minus(days)
+    if not first.ndim and not last.ndim and not -np.inf < first < last < np.inf:
         raise ValueError(f"lo must be less than hi and both finite, found lo={lo} and hi={hi}.")
-    knots = spread(low, high, fractions(source.minus(), np), np)
+    knots = spread(first, last, fractions(source.minus(), np), np)
     return as_dates(np.asarray(days)[..., None], knots) if start.dated else knots
 
 
@@ -152,9 +156,15 @@ def widen(lo: Any, hi: Any, xp: Any = jnp) -> tuple[Any, Any]:
     return lo - margin, hi + margin
 
 
-def _quantiles(ordered: Any, count: int, xp: Any) -> Any:
+def _quantiles(ordered: Any, counts: Count, xp: Any) -> Any:
     """Knots from sorted rows with NaN last."""
-    steps = xp.arange(count, dtype=np.int32)[(None,) * (ordered.ndim - 1)]
+    rises = ordered[..., 1:] > ordered[..., :-1]
+    rank = xp.cumsum(xp.concatenate([xp.zeros_like(ordered[..., :1], bool), rises], axis=-1), -1)
+    rank, count = rank.astype(np.int32), np.array(counts, np.int32)[..., None]
+    if isinstance(counts, tuple):
+        ordered, rank = ordered[..., None, :], rank[..., None, :]
+    count = count[(None,) * (ordered.ndim - count.ndim)]
+    steps = np.minimum(np.arange(count.max(), dtype=np.int32), count - 1)
 
     def interpolate(size: Any, value_at: Callable[[Any], Any]) -> Any:
         # The position steps * (size - 1) / (count - 1), in integers that do not overflow.
@@ -163,7 +173,9 @@ def _quantiles(ordered: Any, count: int, xp: Any) -> Any:
         carry, rest = xp.divmod(steps * part, count - 1)
         below = steps * whole + carry
         left, right = value_at(below), value_at(xp.minimum(below + 1, last))
-        return left + (right - left) * (rest.astype(ordered.dtype) / (count - 1))
+        return left + (right - left) * (
+            rest.astype(ordered.dtype) / (count - 1).astype(ordered.dtype)
+        )
 
     def at(index: Any) -> Any:
         return xp.take_along_axis(ordered, index, axis=-1)
@@ -172,25 +184,22 @@ def _quantiles(ordered: Any, count: int, xp: Any) -> Any:
         search = xp.vectorize(xp.searchsorted, signature="(n),(k)->(k)")
         return at(search(rank, index))
 
-    rises = ordered[..., 1:] > ordered[..., :-1]
-    rank = xp.cumsum(xp.concatenate([xp.zeros_like(ordered[..., :1], bool), rises], axis=-1), -1)
-    rank = rank.astype(np.int32)
     plain = interpolate((~xp.isnan(ordered)).sum(axis=-1, keepdims=True, dtype=np.int32), at)
     knots = xp.where(
-        (xp.diff(plain) > 0).all(axis=-1, keepdims=True),
+        ((xp.diff(plain) > 0) | (np.diff(steps) == 0)).all(axis=-1, keepdims=True),
         plain,
         interpolate(rank[..., -1:] + 1, at_distinct),
     )
     lo, hi = widen(knots[..., :1], knots[..., -1:], xp)
-    even = lo + (hi - lo) * (steps.astype(ordered.dtype) / (count - 1))
+    even = lo + (hi - lo) * (steps / (count - 1)).astype(ordered.dtype)
     return xp.where(rank[..., -1:] > 0, knots, even)
 
 
-def host_quantiles(x: Any, count: int) -> Any:
+def host_quantiles(x: Any, count: Count) -> Any:
     with np.errstate(invalid="ignore"):
         return _quantiles(np.sort(x, axis=-1), count, np)
 
 
 @partial(jax.jit, static_argnames="count")
-def quantiles(x: Array, count: int) -> Array:
+def quantiles(x: Array, count: Count) -> Array:
     return _quantiles(sort(x), count, jnp)

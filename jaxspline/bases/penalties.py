@@ -43,6 +43,29 @@ class Penalty(NamedTuple):
             )
         return Penalty(kind, order)
 
+    @staticmethod
+    def bridging(degree: int) -> "Penalty":
+        """What an unpenalized fit minimises where it has no data."""
+        return Penalty("derivative", min(degree, 2)) if degree else Penalty("difference", 1)
+
+    def for_fit(self, basis: "Basis") -> tuple[Array, Array]:
+        """The unit-free root and the null space; of differences where there is no derivative.
+
+        Such a fit is a fault unless lam is zero, when the penalty only bridges empty spans.
+        """
+        own = (
+            self.root(basis, frozen(basis.offsets[-1] - basis.offsets[0])),
+            self.null_space(basis),
+        )
+        spare = Penalty("difference", self.order)
+        if self.kind == "difference" or spare.null_space(basis).shape != own[1].shape:
+            return own
+        exists, roots = self.exists(basis), (own[0], spare.root(basis, 1.0))
+        tall = [jnp.pad(rows, ((0, max(map(len, roots)) - len(rows)), (0, 0))) for rows in roots]
+        return jnp.where(exists, tall[0], tall[1]), jnp.where(
+            exists, own[1], spare.null_space(basis)
+        )
+
     def exists(self, basis: "Basis", xp: Any = jnp) -> Any:
         """Whether the basis is smooth enough for this penalty at every interior knot."""
         knots, too_many = basis.offsets, basis.degree - self.order + 2

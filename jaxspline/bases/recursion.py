@@ -1,5 +1,7 @@
 """The Cox-de Boor recursion, run once a span on polynomials in place of numbers."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -52,15 +54,16 @@ def cox_de_boor(windows: Array, frame: Frame) -> Array:
     return lax.scan(raise_degree, start, ends)[0]  # type: ignore[arg-type]
 
 
-def power_coefficients(windows: Array, count: int) -> Array:
+def power_coefficients(windows: Array, count: int, xp: Any = jnp) -> Any:
     """The B-spline coefficients of 1, x, x**2, ..., by Marsden's identity.
 
     The coefficient of x**k is the mean of all products of k of a function's inner knots, which
     are its row of `windows`.
     """
-    means = jnp.zeros_like(windows, shape=(len(windows), count)).at[:, :1].set(1)
-    power = jnp.arange(count, dtype=windows.dtype)[None, :]
-    for seen in range(1, windows.shape[1] + 1):
-        with_knot = windows[:, seen - 1, None] * pad_last(means, 1, 0)[:, :-1]
-        means = means + (with_knot - means) * power / seen
-    return means
+    one = xp.ones(windows.shape[:-1], windows.dtype)
+    means = [one, *[0 * one] * (count - 1)][:count]
+    for seen in range(1, windows.shape[-1] + 1):
+        for power in reversed(range(1, count)):
+            with_knot = windows[..., seen - 1] * means[power - 1]
+            means[power] = means[power] + (with_knot - means[power]) * (power / seen)
+    return xp.stack(means, axis=-1) if count else windows[..., :0]

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxspline.bases import scipy_format
 from jaxspline.bases.basis import Basis
 from jaxspline.polynomial.curve import Curve, batch_note
 from jaxspline.polynomial.pieces import Pieces
 from jaxspline.support.arrays import common_precision, frozen_unless, nan_unless
 from jaxspline.support.batching import Shape, batch_shape, map_batch
 from jaxspline.support.checks import whole_number
-from jaxspline.support.host import ArrayLike, cast, precision, read
-from jaxspline.support.origin import Origin
+from jaxspline.support.host import ArrayLike, Values, cast, precision, read
+from jaxspline.support.origin import Origin, Points
 
 
 class Spline(Curve):
@@ -44,6 +45,7 @@ class Spline(Curve):
             )
         batch_shape(basis=basis.batch_shape, coef=values.shape[:-1])
         dtype = precision(basis.offsets, values)
+        values = basis._weights_of(values, dtype)
         if basis.extrapolate == "zero":  # a level would show outside the knots
             level, weights = Origin.zero(values.shape[:-1], dtype), cast(values, dtype)
         else:
@@ -54,7 +56,7 @@ class Spline(Curve):
     @property
     def coef(self) -> Any:
         """The coefficients: NumPy float64 if they lie on an offset too large for a JAX array."""
-        return self.level.restore(self.weights)
+        return self.basis._coef_of(self.weights, self.level)
 
     @property
     def knots(self) -> Any:
@@ -91,6 +93,21 @@ class Spline(Curve):
         """The derivative, as a spline of lower degree on the same knots."""
         return _derivative(self, whole_number(order, "order"))
 
+    def to_scipy(self) -> Any:
+        """The same curve as a `scipy.interpolate.BSpline`, with dates as days since 1970.
+
+        SciPy has no linear, constant or zero extrapolation, so those become NaN.
+        """
+        return scipy_format.to_bspline(*_in_bsplines(self))
+
+    @staticmethod
+    def from_scipy(bspline: Any) -> "Spline":
+        """The same curve as a `scipy.interpolate.BSpline`, clamped or not, on its base interval."""
+        return Spline(*scipy_format.from_bspline(bspline))
+
+    def _points(self, x: Values, dtype: np.dtype) -> Points:
+        return self.basis._points(x, dtype)
+
     def _describe(self) -> str:
         return f"{self.basis!r}{batch_note(self)}"
 
@@ -108,12 +125,18 @@ def assemble_spline(basis: Basis, weights: Array, level: Origin | None = None) -
     return Spline._assemble(basis=basis, weights=weights, level=level)
 
 
+@jax.jit
+def _in_bsplines(spline: Spline) -> tuple[Basis, Array, Origin]:
+    return spline._map(lambda one: (*one.basis._in_bsplines(one.weights), one.level))
+
+
 @partial(jax.jit, static_argnames="order")
 def _derivative(spline: Spline, order: int) -> Spline:
     def one(spline: Spline) -> Spline:
         ok = spline.basis._checked()[0] & jnp.isfinite(spline.weights).all()
         basis, weights = frozen_unless(ok, (spline.basis, spline.weights))
         for _ in range(order):
+            basis, weights = basis._in_bsplines(weights)
             basis, weights = basis._differentiate(weights)
         return assemble_spline(basis, nan_unless(ok, weights), None if order else spline.level)
 

@@ -31,6 +31,22 @@ class Posterior(Protocol):
         """
 
 
+class Selection(Pytree):
+    """How cross-validation chose the number of knots.
+
+    Attributes:
+        scores: the mean squared error on held-out data with 0, 1, 2, ... interior knots.
+    """
+
+    scores: Array
+    best: Array
+
+    @property
+    def n_interior(self) -> Array:
+        """The number chosen."""
+        return self.best.astype(jnp.int32)
+
+
 class Fit(Pytree):
     """A fitted curve with its statistics, or a batch of them. Call it like the curve.
 
@@ -41,6 +57,7 @@ class Fit(Pytree):
         sigma: the noise at unit weight, `sqrt(RSS / (n - df))`; NaN if the curve interpolates.
         gcv: `n * RSS / (n - df)**2`.
         reml: minus the restricted log-likelihood, with the variance profiled out.
+        selection: the cross-validation that chose the number of knots, if any did.
     """
 
     spline: Any
@@ -54,6 +71,7 @@ class Fit(Pytree):
     # Floats, because an integer leaf would break `jax.grad` with respect to a fit.
     count: Array
     code: Array
+    selection: Selection | None
 
     def __call__(self, x: ArrayLike, deriv: int = 0) -> Array:
         """The fitted curve, or its `deriv`-th derivative, at x."""
@@ -149,6 +167,7 @@ def assemble_fit(
         posterior=posterior,
         weight_scale=units.weight_scale,
         count=sizes.n,
+        selection=None,
         code=status.astype(unit.dtype),
         **nan_unless(ok, {"log_lam": log_lam, "df": summary.df, "reml": reml}),
         **nan_unless(ok & ~interpolates, noise),

@@ -1,19 +1,18 @@
 """`penalized_spline`: least squares on a basis, with a roughness penalty."""
 
+import numbers
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxspline.bases import knots as placing
 from jaxspline.bases.basis import Basis
-from jaxspline.bases.bspline import BSplineBasis
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import Spline, assemble_spline, check_basis
-from jaxspline.fitting.data import Columns, Data, Sample, clean, usable_rows
+from jaxspline.fitting.data import Columns, Data, Sample, clean
+from jaxspline.fitting.default_basis import default_basis
 from jaxspline.fitting.fit import Fit, assemble_fit, raise_if_failed
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.polynomial.pieces import place
@@ -28,11 +27,9 @@ from jaxspline.support.arrays import (
     take,
 )
 from jaxspline.support.batching import batch_shape, map_batch
-from jaxspline.support.host import ArrayLike, cast
-from jaxspline.support.origin import Origin
+from jaxspline.support.host import ArrayLike
 from jaxspline.support.status import Status, first_fault
 
-DEFAULT_INTERIOR_KNOTS = 36
 MAX_SIZE = 4096
 
 
@@ -68,16 +65,26 @@ def penalized_spline(
     (8.0, 0.14)
     """
     columns = Columns.read(x, y, weights)
-    measure = Penalty.checked(penalty, order, None if basis is None else check_basis(basis))
+    measure = read_penalty(penalty, order, basis, lam)
     if basis is None:
-        basis, data = _default_basis(columns, measure)
+        origin, data = columns.with_own_origin(levelled=measure.order > 0)
+        basis = default_basis(origin, data, measure)
     else:
         data = data_for(basis, measure, columns)
     smoothness = Smoothness.read(lam, df, data.y.dtype)
     batch_shape(data=columns.batch_shape, basis=basis.batch_shape, **smoothness.shapes())
-    fit = _fit_batch(basis, data, smoothness, measure)
+    fit = fit_batch(basis, data, smoothness, measure)
     raise_if_failed(fit.code, columns.on_host)
     return fit
+
+
+def read_penalty(penalty: str, order: int, basis: Basis | None, lam: Any) -> Penalty:
+    """At lam = 0 the penalty only bridges empty spans, which differences can always do."""
+    measure = Penalty.checked(penalty, order, None)
+    if basis is None or measure.order <= check_basis(basis).degree:
+        return measure
+    unpenalized = isinstance(lam, numbers.Real) and lam == 0
+    return Penalty.checked("difference" if unpenalized else penalty, order, basis)
 
 
 def data_for(basis: Basis, penalty: Penalty, columns: Columns) -> Data:
@@ -87,46 +94,12 @@ def data_for(basis: Basis, penalty: Penalty, columns: Columns) -> Data:
             "grows with the cube of that number. Use fewer knots, or js.smoothing_spline."
         )
     dtype = columns.precision(basis.offsets)
-    x = basis.origin.locate(columns.x, dtype)
+    x = basis._points(columns.x, dtype)
     return columns.to_data(x, dtype, levelled=_constants_are_free(basis, penalty))
 
 
 def _constants_are_free(basis: Basis, penalty: Penalty) -> bool:
     return penalty.order > 0 and basis.extrapolate != "zero"
-
-
-def _default_basis(columns: Columns, penalty: Penalty) -> tuple[Basis, Data]:
-    """Its size does not depend on n, so that padding with absent rows changes nothing."""
-    origin, data = columns.with_own_origin(levelled=penalty.order > 0)
-    x, dtype = data.x.terms[0], data.y.dtype
-    even = penalty.kind == "difference"
-    if columns.on_host:
-        knots = cast(_default_knots(x, data.y, data.weights, even, np), dtype)
-    else:
-        knots = _device_default_knots(x, data.y, data.weights, even, jnp)
-    origin = Origin(
-        *(np.broadcast_to(part, knots.shape[:-1]) for part in (origin.high, origin.low)),
-        origin.dated,
-    )
-    degree = 3 if even else max(3, penalty.order)
-    options = {"degree": degree, "extrapolate": "linear"}
-    return BSplineBasis._assemble(offsets=knots, origin=origin, **options), data
-
-
-def _default_knots(x: Any, y: Any, weights: Any, even: bool, xp: Any) -> Any:
-    usable = usable_rows(x, y, weights, xp)
-    if xp is not np or not usable.all():
-        x = xp.where(usable, xp.broadcast_to(x, usable.shape), np.nan)
-    count = DEFAULT_INTERIOR_KNOTS + 2
-    knots = (placing.host_quantiles if xp is np else placing.quantiles)(x, 2 if even else count)
-    if even:
-        return placing.spread(
-            knots[..., 0], knots[..., 1], xp.linspace(0, 1, count, dtype=x.dtype), xp
-        )
-    return knots
-
-
-_device_default_knots = jax.jit(_default_knots, static_argnames=("even", "xp"))
 
 
 class Prepared(NamedTuple):
@@ -139,7 +112,9 @@ class Prepared(NamedTuple):
     status: Array
 
 
-def prepare(basis: Basis, penalty: Penalty, data: Data, fault: Array) -> Prepared:
+def prepare(
+    basis: Basis, penalty: Penalty, data: Data, smoothness: Smoothness, fault: Array
+) -> Prepared:
     """Check one curve's data against its basis. `fault` is the status of the other arguments."""
     sample = clean(data, basis.origin, levelled=_constants_are_free(basis, penalty))
     in_order, basis = basis._checked()
@@ -147,7 +122,7 @@ def prepare(basis: Basis, penalty: Penalty, data: Data, fault: Array) -> Prepare
     status = first_fault(
         (sample.status != 0, sample.status),
         (~in_order, Status.BAD_KNOTS),
-        (~penalty.exists(basis), Status.REPEATED_KNOTS),
+        (~penalty.exists(basis) & ~smoothness.unpenalized(), Status.REPEATED_KNOTS),
         (outside & (basis.extrapolate == "nan"), Status.OUTSIDE_KNOTS),
         (fault != 0, fault),
     )
@@ -156,7 +131,7 @@ def prepare(basis: Basis, penalty: Penalty, data: Data, fault: Array) -> Prepare
 
 
 @partial(jax.jit, static_argnames="penalty")
-def _fit_batch(basis: Basis, data: Data, smoothness: Smoothness, penalty: Penalty) -> Fit:
+def fit_batch(basis: Basis, data: Data, smoothness: Smoothness, penalty: Penalty) -> Fit:
     def one(basis: Basis, smoothness: Smoothness, *data: Any) -> Fit:
         return fit_on_basis(basis, penalty, Data(*data), smoothness, smoothness.lam_status())
 
@@ -169,7 +144,7 @@ def fit_on_basis(
     basis: Basis, penalty: Penalty, data: Data, smoothness: Smoothness, fault: Array
 ) -> Fit:
     """Fit one curve. `fault` is the status so far."""
-    safe, sample, log_unit, status = prepare(basis, penalty, data, fault)
+    safe, sample, log_unit, status = prepare(basis, penalty, data, smoothness, fault)
     solver = BasisSolver.of(safe, penalty, sample.raw, sample.n)
     smoothness = frozen_unless(status == 0, smoothness)
     log_lam = smoothness.resolve(solver, log_unit)

@@ -4,27 +4,26 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxspline.fitting.data import Columns, Data, Sample, clean
 from jaxspline.fitting.fit import Fit, assemble_fit, raise_if_failed
+from jaxspline.fitting.sites import from_sites, in_order, x_unit
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.polynomial.curve import PiecewisePolynomial, from_pieces
-from jaxspline.polynomial.pieces import Pieces
-from jaxspline.polynomial.spans import Frame, find_piece
+from jaxspline.polynomial.spans import find_piece
 from jaxspline.solvers.smoother import Sites, Smoother
 from jaxspline.support.arrays import (
     common_precision,
     frozen,
     frozen_unless,
     nan_unless,
-    only_if,
     take,
 )
 from jaxspline.support.batching import batch_shape, map_batch
 from jaxspline.support.host import ArrayLike
 from jaxspline.support.origin import Origin
-from jaxspline.support.sorting import device_order, host_order
+from jaxspline.support.sorting import host_order
 from jaxspline.support.status import first_fault
 
 
@@ -70,26 +69,6 @@ def _fit_batch(origin: Origin, order: Array | None, data: Data, smoothness: Smoo
     return map_batch(one, *own, *data.arguments())
 
 
-def in_order(sample: Sample, order: Array | None) -> Sample:
-    """Sort the rows, and move each absent one to the x of a present neighbour."""
-    order = device_order(sample.x, sample.present) if order is None else order
-    weights = take(sample.weights, order)
-    present = weights.astype(bool)
-
-    def nearest_present() -> Array:
-        position = jnp.arange(order.size, dtype=order.dtype)
-        return take(
-            order, lax.cummax(jnp.where(present, position, present.argmax().astype(order.dtype)))
-        )
-
-    source = only_if(~present.all(), nearest_present, order)
-    return sample._replace(x=take(sample.x, source), y=take(sample.y, order), weights=weights)
-
-
-def x_unit(sample: Sample) -> Array:
-    return jnp.where(sample.hi > sample.lo, sample.hi - sample.lo, 1)
-
-
 def log_lam_unit(sample: Sample) -> Array:
     """The user's log lam less the solver's."""
     return 3 * jnp.log(x_unit(sample)) + jnp.log(sample.units.weight_scale)
@@ -97,15 +76,6 @@ def log_lam_unit(sample: Sample) -> Array:
 
 def smoother_of(sample: Sample) -> Smoother:
     return Smoother.of(jnp.diff(sample.x) / x_unit(sample), sample.y, sample.weights)
-
-
-def natural_pieces(sample: Sample, cubics: Array) -> Pieces:
-    """The curve with these cubics from the sites on, and straight tails."""
-    tails = jnp.pad(jnp.stack([cubics[0, :2], cubics[-1, :2]]), ((0, 0), (0, 2)))
-    coef = jnp.concatenate([tails[:1], cubics[:-1], tails[1:]])
-    anchor = jnp.concatenate([sample.x[:1], sample.x])
-    frame = Frame(anchor, jnp.full_like(anchor, x_unit(sample)))
-    return Pieces(sample.x, frame, coef)
 
 
 def smooth(origin: Origin, sample: Sample, smoothness: Smoothness, fault: Array) -> Fit:
@@ -117,7 +87,7 @@ def smooth(origin: Origin, sample: Sample, smoothness: Smoothness, fault: Array)
     log_lam = smoothness.resolve(solver, log_unit)
     cubics, summary, _ = solver.solve(log_lam)
     status = smoothness.final_status(status, solver.sizes, jnp.isfinite(summary.rss + summary.df))
-    pieces = natural_pieces(sample, nan_unless(status == 0, cubics * sample.units.y_scale))
+    pieces = from_sites(sample.x, nan_unless(status == 0, cubics * sample.units.y_scale), unit)
     log_scale = 2 * (solver.sizes.least_df - 1) * jnp.log(unit)
     return assemble_fit(
         from_pieces(pieces, origin, sample.units.level),
@@ -138,7 +108,7 @@ class ChainPosterior(NamedTuple):
     log_lam: Array
 
     def variance(self, curve: PiecewisePolynomial, x: Array, deriv: int) -> tuple[Array, Array]:
-        knots, unit = curve.pieces.knots, frozen(curve.pieces.frame.scale[0])
+        knots, unit = curve.pieces.knots, frozen(curve.pieces.frame.scale)
         valid = jnp.isfinite(x) & jnp.isfinite(curve.pieces.coef[0, 0])
         x = jnp.where(valid, x, frozen(knots[0]))
         piece = find_piece(knots, x)

@@ -57,6 +57,9 @@ class Smoothness(Pytree):
         at_ends = jnp.log(frozen(self.value))
         return jnp.where(ordinary, jnp.log(jnp.where(ordinary, self.value, 1)), at_ends)
 
+    def unpenalized(self) -> Array:
+        return self.given & (self.given_log_lam() == -jnp.inf)
+
     def given_to_solver(self, log_unit: Array) -> Array:
         log_lam = self.given_log_lam()
         return jnp.where(jnp.isnan(log_lam), 0, log_lam - log_unit)

@@ -1,6 +1,5 @@
 """What every curve can do, written once on its polynomial pieces."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,13 +10,13 @@ import numpy as np
 from jax import Array
 
 from jaxspline.polynomial import pieces as calculus
-from jaxspline.polynomial import powers
+from jaxspline.polynomial import powers, roots
 from jaxspline.polynomial.pieces import Pieces
 from jaxspline.polynomial.spans import Frame, in_order, read_knots
 from jaxspline.support.arrays import common_precision, frozen_unless, nan_unless
 from jaxspline.support.batching import Shape, batch_shape, map_batch, query_batch
 from jaxspline.support.checks import whole_number
-from jaxspline.support.host import ArrayLike, cast, precision, read
+from jaxspline.support.host import ArrayLike, Values, cast, precision, read
 from jaxspline.support.origin import Origin, Points
 from jaxspline.support.pytree import Pytree
 
@@ -48,10 +47,17 @@ class Curve(Pytree):
         """`function(curve, *arguments)` for each curve of the batch."""
         return map_batch(function, (self, self.batch_shape), *arguments)
 
-    def _locate(self, x: ArrayLike, name: str = "x") -> Points:
+    def _points(self, x: Values, dtype: np.dtype) -> Points:
+        """Positions at which to take values."""
+        return self._origin.locate(x, dtype)
+
+    def _read(self, x: ArrayLike, name: str) -> tuple[Values, np.dtype]:
         values = read(x, name, dates=True)
         query_batch(self.batch_shape, values.shape, name)
-        return self._origin.locate(values, precision(self, values), name)
+        return values, precision(self, values)
+
+    def _locate(self, x: ArrayLike) -> Points:
+        return self._points(*self._read(x, "x"))
 
     def _map_points(self, function: Callable[..., Any], *queries: Any) -> Any:
         """`function(curve, *queries)` for each curve and its own share of the queries."""
@@ -81,13 +87,52 @@ class Curve(Pytree):
 
     def integrate(self, a: ArrayLike, b: ArrayLike) -> Array:
         """The exact integral from a to b. The limits broadcast, and pair with a batch as x does."""
-        lower, upper = self._locate(a, "a"), self._locate(b, "b")
+        lower, upper = (
+            self._origin.locate(*self._read(end, name), name) for end, name in ((a, "a"), (b, "b"))
+        )
         batch_shape(a=lower.shape, b=upper.shape)
         return _integrate(self, lower, upper)
 
     def roughness(self, order: int = 2) -> Array:
         """The exact integral of the squared derivative over the knots' range, span by span."""
         return _roughness(self, whole_number(order, "order"))
+
+    def solve(self, value: ArrayLike = 0.0, *, size: int | None = None) -> Any:
+        """The x within the knots at which the curve equals `value`, rising, padded with NaN.
+
+        Each value, broadcast with the batch, gets the first `size` solutions on a new last axis;
+        by default there is room for all. A flat stretch counts once, at its start, and a jump
+        over the value does not count. Gradients are implicit.
+        """
+        values = read(value, "value")
+        batch_shape(curves=self.batch_shape, value=values.shape)
+        origin, x = _solve(self, self.level.locate(values, precision(self, values)), _room(size))
+        return origin.restore(x)
+
+    def extrema(self, *, size: int | None = None) -> roots.Extrema:
+        """The local extrema strictly within the knots, kinks included, as `(x, value, kind)`.
+
+        They come in rising x, padded to `size` with NaN. `kind` is 1 for a maximum, -1 for a
+        minimum and 0 for padding. Gradients are implicit.
+        """
+        origin, found = _extrema(self, _room(size))
+        return found._replace(x=origin.restore(found.x))
+
+    def project(self, basis: Any) -> Any:
+        """The `Spline` in a basis with the least integrated squared error over that basis's knots.
+
+        It is this same curve whenever the basis can hold it.
+        """
+        if not hasattr(basis, "_nearest_to"):
+            raise TypeError(
+                f"basis must be a basis such as js.BSplineBasis(knots), found {basis!r}."
+            )
+        batch_shape(curves=self.batch_shape, basis=basis.batch_shape)
+        return basis._nearest_to(self)
+
+
+def _room(size: int | None) -> int | None:
+    return None if size is None else whole_number(size, "size", 1)
 
 
 class PiecewisePolynomial(Curve):
@@ -144,7 +189,28 @@ class PiecewisePolynomial(Curve):
         return self.origin
 
     def _pieces(self) -> Pieces:
-        return self.pieces
+        return self.pieces.expanded()
+
+    def to_scipy(self) -> Any:
+        """The same curve as a `scipy.interpolate.PPoly`, with a span for each tail."""
+        from scipy.interpolate import PPoly
+
+        knots = self.origin.shared_row(self.pieces.knots)
+        coef = np.array(_to_powers(self._replace(level=self.level.zeroed())), np.float64)
+        coef[..., 0] = self.level.in_float64(coef[..., 0])
+        wide = np.flatnonzero(np.diff(knots) > 0)
+        breaks, spans = np.r_[knots[wide], knots[-1]], coef[..., wide + 1, :]
+        extrapolate: bool | str = True
+        if self.pieces.drift is None:
+            width = np.ptp(knots) or 1.0
+            about = np.polynomial.Polynomial([-width, 1])
+            terms = self.degree + 1
+            moved = np.array([np.pad((about**k).coef, (0, terms - k - 1)) for k in range(terms)])
+            spans = np.concatenate([coef[..., :1, :] @ moved, spans, coef[..., -1:, :]], axis=-2)
+            breaks = np.r_[knots[0] - width, breaks, knots[-1] + width]
+        else:
+            extrapolate = "periodic" if self.pieces.drift.shape[-1] == 1 else False
+        return PPoly(spans[..., ::-1].swapaxes(-1, -2), breaks, extrapolate, len(self.batch_shape))
 
     def _describe(self) -> str:
         return f"degree={self.degree}, {self.pieces.knots.shape[-1]} knots{batch_note(self)}"
@@ -164,8 +230,7 @@ def _from_powers(origin: Origin, knots: Array, coef: Array) -> PiecewisePolynomi
     def build(origin: Origin, knots: Array, coef: Array) -> PiecewisePolynomial:
         ok = in_order(knots)
         knots, coef = frozen_unless(ok, (knots, coef))
-        anchor = jnp.concatenate([knots[:1], knots])
-        pieces = Pieces(knots, Frame(anchor, jnp.ones_like(anchor)), nan_unless(ok, coef))
+        pieces = Pieces(knots, Frame(None, jnp.ones_like(knots[0])), nan_unless(ok, coef))
         return from_pieces(pieces, origin)
 
     rows = knots.shape[:-1]
@@ -178,12 +243,7 @@ def _to_powers(curve: Curve) -> Array:
         pieces = curve._levelled_pieces()
         anchor, scale = pieces.frame
         left = (jnp.concatenate([pieces.knots[:1], pieces.knots]) - anchor) / scale
-        terms = [
-            powers.horner(powers.differentiate(pieces.finite_coef, order, scale), left)
-            / math.factorial(order)
-            for order in range(pieces.coef.shape[-1])
-        ]
-        return nan_unless(pieces.defined[:, None], jnp.stack(terms, -1))
+        return nan_unless(pieces.defined[:, None], powers.taylor(pieces.finite_coef, left, scale))
 
     return curve._map(one)
 
@@ -221,6 +281,28 @@ def _integrate(curve: Curve, lower: Points, upper: Points) -> Array:
         return calculus.definite_integral(curve._levelled_pieces(), a, b)
 
     return curve._map_points(one, lower, upper)
+
+
+@partial(jax.jit, static_argnames="size")
+def _solve(curve: Curve, values: Points, size: int | None) -> tuple[Origin, Array]:
+    def one(curve: Curve, value: Points) -> tuple[Origin, Array]:
+        pieces = curve._pieces()
+        return curve._origin, roots.solve(
+            pieces, curve.level.offsets(value), size or roots.room(pieces)
+        )
+
+    curve, values = common_precision((curve, values))
+    return curve._map(one, (values, values.shape))
+
+
+@partial(jax.jit, static_argnames="size")
+def _extrema(curve: Curve, size: int | None) -> tuple[Origin, roots.Extrema]:
+    def one(curve: Curve) -> tuple[Origin, roots.Extrema]:
+        pieces = curve._pieces()
+        found = roots.extrema(pieces, size or roots.room(pieces))
+        return curve._origin, found._replace(value=curve.level.add_to(found.value))
+
+    return curve._map(one)
 
 
 @partial(jax.jit, static_argnames="order")

@@ -22,6 +22,13 @@ class Pieces(NamedTuple):
     coef: Array
     drift: Array | None = None
 
+    def expanded(self) -> "Pieces":
+        """With a full frame. To save memory, no anchors means the left knots, with one scale."""
+        if self.frame.anchor is not None:
+            return self
+        anchor = jnp.concatenate([self.knots[:1], self.knots])
+        return self._replace(frame=Frame(anchor, jnp.full_like(anchor, self.frame.scale)))
+
     @property
     def defined(self) -> Array:
         return jnp.isfinite(self.coef).all(axis=-1)

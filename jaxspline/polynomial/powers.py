@@ -38,6 +38,14 @@ def differentiate(coef: Array, order: int, scale: Array | None = None) -> Array:
     return coef if scale is None else per_unit(coef, scale[..., None], order)
 
 
+def taylor(coef: Array, t: Array, scale: Array) -> Array:
+    """The same polynomials in powers of the distance in x = scale * t from the points t."""
+    orders = range(coef.shape[-1])
+    return jnp.stack(
+        [horner(differentiate(coef, k, scale), t) / math.factorial(k) for k in orders], -1
+    )
+
+
 def per_unit(values: Array, scale: Array, order: int) -> Array:
     """`values / scale**order`, without a power that overflows when the quotient does not."""
     return values * (1 / scale) ** (order // 2) * (1 / scale) ** (order - order // 2)

@@ -18,7 +18,7 @@ from jaxspline.support.status import Status
 class Frame(NamedTuple):
     """Each piece's own coordinate, `t = (x - anchor) / scale`."""
 
-    anchor: Array
+    anchor: Any
     scale: Array
 
 
@@ -69,7 +69,8 @@ def coordinate(frame: Frame, piece: Array, x: Array) -> Array:
 def wrap(knots: Array, x: Array) -> Array:
     """Move x by whole periods into the knots' range."""
     period = knots[-1] - knots[0]
-    return x - frozen(jnp.floor((x - knots[0]) / period)) * period
+    turns = frozen(jnp.where(period > 0, jnp.floor((x - knots[0]) / period), 0))
+    return x - turns * period
 
 
 def centred_frame(knots: Array) -> Frame:

@@ -90,7 +90,7 @@ class Sums(NamedTuple):
     gram: Array  # the weighted sum of q q'
     cross: Array  # of q r
     square: Array  # of r r
-    count: Array  # at least the number of observations
+    points: Array  # at least the number of observations
 
 
 class Rows(NamedTuple):
@@ -203,7 +203,7 @@ def _well_conditioned(sums: Sums) -> Array:
     gram = matmul(sums.gram.reshape(-1, terms**2), both)
     departure = divide(gram, gram[:, :1]) - jnp.eye(terms, dtype=gram.dtype).reshape(1, -1)
     near = ((departure**2).sum(axis=-1) < 0.8) | (gram[:, 0] == 0)
-    return near.all() & (terms <= 4 or epsilon(gram) < 1e-10 and terms <= 8)
+    return near.all() & (terms <= 4 or (epsilon(gram) < 1e-10 and terms <= 8))
 
 
 def to_rows(sums: Sums, centres: Centres) -> Rows:

@@ -9,8 +9,7 @@ from jax import Array
 from jaxspline.bases.basis import Basis, Live
 from jaxspline.bases.penalties import Penalty
 from jaxspline.polynomial.powers import horner_by_piece
-from jaxspline.polynomial.spans import coordinate, find_piece, wrap
-from jaxspline.polynomial.sums import sum_chunks
+from jaxspline.polynomial.spans import find_piece, wrap
 from jaxspline.solvers import local_fits
 from jaxspline.solvers.local_fits import Centres, Observations, Rows, Sums
 from jaxspline.solvers.penalized import Solution, System, build_system, solve
@@ -40,8 +39,7 @@ class Layout(NamedTuple):
         return Layout(data, centres, basis._live(centres.frame), sums)
 
     def system(self, sums: Sums, basis: Basis, penalty: Penalty) -> tuple[System, Rows]:
-        root = penalty.root(basis, unit=frozen(basis.offsets[-1] - basis.offsets[0]))
-        null_space = penalty.null_space(basis)
+        root, null_space = penalty.for_fit(basis)
         return build_system(sums, self.centres, self.live, root, null_space, basis.periodic)
 
 

@@ -62,7 +62,7 @@ class Sites(NamedTuple):
                 index = jnp.clip(site, 0, count - 1)
                 message = Message(*jnp.unstack(take(sweep(chain, reverse), index), axis=-1))
                 seen = observe(message, jnp.zeros_like(gap), take(chain.noise, index))[0]
-                seen = Message(*map(partial(jnp.where, site == index), seen, messages.nothing(gap)))
+                seen = jax.tree.map(partial(jnp.where, site == index), seen, messages.nothing(gap))
                 sides.append(advance(seen, gap, wander)[0])
             return messages.uncertainty(sides[0], sides[1].mirrored(), deriv, wander)
 
@@ -168,7 +168,9 @@ class Smoother(NamedTuple):
         # The quotient overstates n - df near interpolation, by as much as it does a pure power.
         excess = jnp.sinh(step / 2) / (step / 2)
         short = self.sizes.most_df - df
-        nearness = jnp.clip(jnp.gradient(jnp.log(jnp.maximum(short, epsilon(df)))) / step, 0, 1)
+        nearness = jnp.clip(
+            jnp.asarray(jnp.gradient(jnp.log(jnp.maximum(short, epsilon(df))))) / step, 0, 1
+        )
         df += short * (1 - excess ** -(nearness**2))
         unknown = jnp.full_like(df, jnp.nan)
         return Survey(grid[:-1] + step / 2, Summary(rss, unknown, df, self.sizes.n - df, unknown))

@@ -56,7 +56,7 @@ class Scout(Solver, Protocol):
         """How closely log lam is worth finding."""
 
     def survey(self, likelihood: bool) -> Survey:
-        """With `likelihood`, only `rss + penalty` and `log_det` need be right; without, the rest."""
+        """For the likelihood, only `rss + penalty` and `log_det` need be right; else, the rest."""
 
 
 class Searchable(Solver, Protocol):

@@ -83,9 +83,9 @@ def likelihood_sweep(chain: Chain, noise: Array) -> tuple[Message, Array, Array]
         seen, cost = observe(Message(*state[:5]), y, own)
         moved, growth = advance(seen, gap, chain.diffusion)
         if single:
-            totals = [*_add(*state[5:7], cost), *_add(*state[7:], jnp.log1p(growth))]
+            totals = [*_add(state[5], state[6], cost), *_add(state[7], state[8], jnp.log1p(growth))]
         else:  # XLA's float64 logarithm would take longer than all the rest
-            totals = [state[5] + cost, *_multiply(*state[6:], growth)]
+            totals = [state[5] + cost, *_multiply(state[6], state[7], growth)]
         return jnp.stack([*moved, *totals]), None
 
     start = jnp.stack([*nothing(noise), *[jnp.zeros_like(noise)] * (4 if single else 3)])

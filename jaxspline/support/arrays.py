@@ -93,7 +93,7 @@ def stored(array: Array) -> Array:
     return lax.platform_dependent(array, cpu=through_loop, default=lambda array: array)
 
 
-stored.defjvp(lambda primals, tangents: (stored(*primals), *tangents))
+stored.defjvp(lambda primals, tangents: (stored(*primals), tangents[0]))
 
 
 def epsilon(array: Array) -> float:

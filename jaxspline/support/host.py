@@ -120,7 +120,10 @@ def as_dates(days: Any, fraction: Any) -> NDArray[Any]:
     whole = np.floor(days)
     rest = (days - whole) + fraction
     unit, per_day = ("us", 864e8) if np.any(np.abs(whole + rest) > 50_000) else ("ns", 864e11)
-    return whole.astype("datetime64[D]") + np.round(rest * per_day).astype(f"timedelta64[{unit}]")
+    with np.errstate(invalid="ignore"):  # NaN becomes NaT
+        return whole.astype("datetime64[D]") + np.round(rest * per_day).astype(
+            f"timedelta64[{unit}]"
+        )
 
 
 def precision(*inputs: Any) -> np.dtype:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -103,10 +104,28 @@ class Origin(Pytree):
         """Like `add_to`, but in NumPy float64 or dates where digits would be lost."""
         if is_traced(self, offsets):
             return self.add_to(offsets)
-        trailing = (..., *[None] * (offsets.ndim - np.ndim(self.high)))
-        high, low = (np.asarray(part, np.float64)[trailing] for part in (self.high, self.low))
+        high, low = self._host_parts(offsets)
         if self.dated:
             return as_dates(high, low + np.asarray(offsets))
-        if high.any():
-            return high + (low + np.asarray(offsets))
-        return jnp.asarray(offsets)
+        return self.in_float64(offsets) if high.any() else jnp.asarray(offsets)
+
+    def in_float64(self, offsets: Any) -> NDArray[Any]:
+        high, low = self._host_parts(offsets)
+        return high + (low + np.asarray(offsets))
+
+    def shared_row(self, offsets: Any) -> NDArray[Any]:
+        """The knots in float64, for a library that has one set for a whole batch."""
+        rows = self.in_float64(offsets).reshape(-1, offsets.shape[-1])
+        if (rows != rows[0]).any():
+            raise ValueError(
+                "the curves of this batch have different knots, which SciPy cannot hold. Convert "
+                "one at a time: jax.tree.map(lambda leaf: leaf[i], curves).to_scipy()."
+            )
+        return rows[0]
+
+    def zeroed(self) -> "Origin":
+        return jax.tree.map(np.zeros_like, self)
+
+    def _host_parts(self, offsets: Any) -> list[NDArray[Any]]:
+        trailing = (..., *[None] * (offsets.ndim - np.ndim(self.high)))
+        return [np.asarray(part, np.float64)[trailing] for part in (self.high, self.low)]

@@ -30,7 +30,7 @@ class Pytree:
             children, options = flatten(tree)
             return list(zip(map(jax.tree_util.GetAttrKey, leaves), children, strict=True)), options
 
-        def unflatten(options: Any, children: Any) -> Self:
+        def unflatten(options: Any, children: Any) -> Any:
             return cls._assemble(**dict(zip(fixed + leaves, (*options, *children), strict=True)))
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)

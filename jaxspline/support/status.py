@@ -21,6 +21,9 @@ class Status(enum.IntEnum):
     NOT_FINITE = 9
     NO_VALIDATION_DATA = 10
     BAD_LOSS = 11
+    CONFLICTING_DATA = 12
+    NOT_PERIODIC = 13
+    BAD_SLOPES = 14
 
     @property
     def message(self) -> str:
@@ -45,7 +48,7 @@ _MESSAGES = {
     ),
     Status.BAD_KNOTS: (
         "knots must be finite and nondecreasing, and the last must be greater than the first. "
-        "Sort them and drop any NaN."
+        "Sort them and drop any NaN. A natural basis cannot repeat an end knot."
     ),
     Status.REPEATED_KNOTS: (
         "a knot is repeated more than degree - order + 1 times, so the derivative to be penalized "
@@ -63,6 +66,16 @@ _MESSAGES = {
         "there is nothing to validate on: the validation set has no usable row, or there are "
         "fewer than two observations to share among the folds."
     ),
+    Status.CONFLICTING_DATA: (
+        "y has different values at one x (or at x too close for the precision in use to tell "
+        "apart), so no curve passes through them all. js.smoothing_spline(x, y, lam=0) passes "
+        "through their mean."
+    ),
+    Status.NOT_PERIODIC: (
+        'bc="periodic" needs the same y at the least and the greatest x. Append the first point '
+        "again, one period later."
+    ),
+    Status.BAD_SLOPES: "slopes must be finite.",
     Status.BAD_LOSS: (
         "loss was not finite at any step. It must be defined for every prediction, negative "
         "ones included."

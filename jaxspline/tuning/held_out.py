@@ -1,10 +1,11 @@
 """Which observations are held out: k folds, or a validation set."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxspline.fitting.data import Columns, Data, Sample, row_faults, usable_rows
@@ -19,6 +20,16 @@ from jaxspline.support.status import Status, first_fault
 MAX_FOLDS = 1000
 
 
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """As `validation`, this many folds that are contiguous in x.
+
+    With correlated noise, interleaved folds reward following the noise; these do not.
+    """
+
+    count: int = 5
+
+
 class HeldOut(NamedTuple):
     """One curve's held-out observations, cleaned and scaled like its sample."""
 
@@ -31,9 +42,10 @@ class HeldOut(NamedTuple):
 
 
 class Folds(Pytree):
-    """Folds dealt out like cards, in the order of x or in a random one."""
+    """Folds dealt out like cards, in the order of x or in a random one, or cut into blocks."""
 
     count: int = static()
+    contiguous: bool = static()
     # The order of dealing, if it is known before compiled code runs.
     order: Any
 
@@ -44,7 +56,13 @@ class Folds(Pytree):
         order = device_order(sample.x, sample.present) if order is None else order
         present = sample.present
         rank = jnp.cumsum(present[order], dtype=jnp.int32)
-        fold = jnp.zeros_like(rank).at[order].set((rank - 1) % self.count, unique_indices=True)
+        dealt = (rank - 1) % self.count
+        if self.contiguous:  # the first `spare` blocks are one longer
+            length, spare = jnp.divmod(rank[-1], self.count)
+            dealt = jnp.maximum(
+                (rank - 1) // (length + 1), (rank - 1 - spare) // jnp.maximum(length, 1)
+            )
+        fold = jnp.zeros_like(rank).at[order].set(jnp.maximum(dealt, 0), unique_indices=True)
         status = first_fault((rank[-1] < 2, Status.NO_VALIDATION_DATA))
         return HeldOut(sample.x, sample.y, sample.weights, fold, status)
 
@@ -81,7 +99,7 @@ Validation = Folds | ValidationSet
 
 
 def read_validation(
-    validation: Any, data: Data, origin: Origin, key: Array | None, presorted: bool
+    validation: Any, data: Data, locate: Callable[..., Points], key: Array | None, presorted: bool
 ) -> Validation:
     if isinstance(validation, tuple | list):
         if len(validation) not in (2, 3):
@@ -89,11 +107,24 @@ def read_validation(
                 "validation must be a number of folds, (x_val, y_val) or (x_val, y_val, "
                 f"weights_val), found a sequence of {len(validation)} items."
             )
-        x, y, weights = Columns.read(*(*validation, None)[:3], suffix="_val")
-        dtype = np.result_type(data.y.dtype, Columns(x, y, weights).precision(data.y))
+        x, y, weights = (*validation, None)[:3]
+        x, y, weights = columns = Columns.read(x, y, weights, "_val")
+        dtype = columns.precision(data.y)
         weights = None if weights is None else cast(weights, dtype)
-        return ValidationSet(origin.locate(x, dtype, "x_val"), data.level.locate(y, dtype), weights)
-    count = whole_number(validation, "validation, if not (x_val, y_val),", 2, MAX_FOLDS)
+        return ValidationSet(locate(x, dtype), data.level.locate(y, dtype), weights)
+    contiguous = isinstance(validation, Blocks)
+    if contiguous and key is not None:
+        raise ValueError("key makes the folds random, so it cannot go with js.Blocks.")
+    count = whole_number(
+        validation.count if contiguous else validation,
+        "validation, if not (x_val, y_val),",
+        2,
+        MAX_FOLDS,
+    )
     if key is not None:
-        return Folds(count, jax.random.permutation(key, data.y.shape[-1]))
-    return Folds(count, None if presorted or len(data.x.terms) > 1 else host_order(data.x.terms[0]))
+        return Folds(count, False, jax.random.permutation(key, data.y.shape[-1]))
+    return Folds(
+        count,
+        contiguous,
+        None if presorted or len(data.x.terms) > 1 else host_order(data.x.terms[0]),
+    )

@@ -9,13 +9,12 @@ from jax import Array
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import Penalty
-from jaxspline.bases.spline import check_basis
 from jaxspline.fitting.data import Columns, Data, Sample
 from jaxspline.fitting.fit import raise_if_failed
-from jaxspline.fitting.penalized import data_for
+from jaxspline.fitting.penalized import data_for, read_penalty
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import common_precision, divide, frozen_unless, nan_unless
-from jaxspline.support.batching import batch_shape, map_batch
+from jaxspline.support.batching import Shape, batch_shape, map_batch
 from jaxspline.support.host import ArrayLike
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.sorting import host_order
@@ -48,8 +47,8 @@ def validation_loss(
         x, y, weights, penalty, order: as in `penalized_spline`.
         basis: the basis of a penalized fit, or None for the smoothing spline.
         lam: a number, or one for each curve.
-        validation: a number of folds, `(x_val, y_val)` or `(x_val, y_val, weights_val)`. Folds
-            are interleaved by rank in x.
+        validation: a number of folds, `js.Blocks(k)`, `(x_val, y_val)` or
+            `(x_val, y_val, weights_val)`. Folds are interleaved by rank in x.
         loss: `loss(prediction, y)` gives one value a point. By default, the squared error.
         key: a JAX random key, which makes the folds random.
 
@@ -102,10 +101,24 @@ class Task(Pytree):
             origin, data = columns.with_own_origin()
             model = Smoothing(origin, host_order(data.x.terms[0]))
         else:
-            model = OnBasis(basis, Penalty.checked(penalty, order, check_basis(basis)))
+            model = OnBasis(basis, read_penalty(penalty, order, basis, lam))
             data = data_for(basis, model.penalty, columns)
         smoothness = Smoothness.read(lam, None, data.y.dtype)
-        held_out = read_validation(validation, data, model.origin, key, presorted=basis is None)
+        return Task.of(model, columns, data, smoothness, validation, loss, key)
+
+    @staticmethod
+    def of(
+        model: Model,
+        columns: Columns,
+        data: Data,
+        smoothness: Smoothness,
+        validation: Any,
+        loss: Loss | None,
+        key: Array | None,
+    ) -> "Task":
+        held_out = read_validation(
+            validation, data, model.points, key, isinstance(model, Smoothing)
+        )
         batch_shape(
             data=columns.batch_shape,
             basis=model.origin.high.shape,
@@ -114,13 +127,16 @@ class Task(Pytree):
         )
         return Task(model, data, smoothness, held_out, loss, columns.on_host)
 
-    def map(self, function: Callable[["Problem"], Any]) -> Any:
-        """`function` of each curve's problem."""
+    def map(self, function: Callable[..., Any], *arguments: tuple[Any, Shape]) -> Any:
+        """`function(problem, *arguments)` for each curve."""
         task = common_precision(self)
 
         def one(model: Model, smoothness: Smoothness, *rest: Any) -> Any:
+            extra, rest = rest[: len(arguments)], rest[len(arguments) :]
             data = Data(*rest[:4])
-            safe, sample, log_unit, status = model.prepare(data, smoothness.lam_status())
+            safe, sample, log_unit, status = model.prepare(
+                data, smoothness, smoothness.lam_status()
+            )
             held_out = task.validation.hold_out(sample, data, model.origin, *rest[4:])
             status = first_fault(
                 (status != 0, status),
@@ -129,13 +145,15 @@ class Task(Pytree):
             )
             inputs = frozen_unless(status == 0, (safe, smoothness, sample, held_out))
             options = (task.validation.count, task.loss)
-            return function(Problem(*inputs, data, log_unit, status, *options))
+            return function(Problem(*inputs, data, log_unit, status, *options), *extra)
 
         shared = [
             (task.model, task.model.origin.high.shape),
             (task.smoothness, task.smoothness.shape),
         ]
-        return map_batch(one, *shared, *task.data.arguments(), *task.validation.arguments())
+        return map_batch(
+            one, *shared, *arguments, *task.data.arguments(), *task.validation.arguments()
+        )
 
 
 class Problem(NamedTuple):
@@ -176,6 +194,10 @@ class Problem(NamedTuple):
     def in_user_units(self, score: Array) -> Array:
         scale = self.sample.units.y_scale
         return nan_unless(self.status == 0, score if self.loss else scale * score * scale)
+
+
+def least(scores: Array) -> Array:
+    return jnp.argmin(jnp.where(jnp.isnan(scores), jnp.inf, scores))
 
 
 @jax.jit

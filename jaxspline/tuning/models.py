@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxspline.bases.basis import Basis
@@ -16,6 +17,7 @@ from jaxspline.bases.penalties import Penalty
 from jaxspline.fitting import penalized, smoothing
 from jaxspline.fitting.data import Data, Sample, clean
 from jaxspline.fitting.fit import Fit
+from jaxspline.fitting.sites import from_sites, in_order, x_unit
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.polynomial.pieces import evaluate
 from jaxspline.polynomial.powers import horner_by_piece
@@ -24,7 +26,8 @@ from jaxspline.solvers.local_fits import Sums
 from jaxspline.solvers.on_basis import Layout
 from jaxspline.solvers.penalized import System, solve
 from jaxspline.support.arrays import frozen
-from jaxspline.support.origin import Origin
+from jaxspline.support.host import Values
+from jaxspline.support.origin import Origin, Points
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import first_fault
 from jaxspline.tuning.held_out import HeldOut
@@ -52,12 +55,17 @@ class OnBasis(Pytree):
     def knots(self) -> Array:
         return self.basis.offsets
 
+    def points(self, x: Values, dtype: np.dtype) -> Points:
+        return self.basis._points(x, dtype, "x_val")
+
     def with_knots(self, offsets: Array) -> "OnBasis":
         return self._replace(basis=self.basis._replace(offsets=offsets))
 
-    def prepare(self, data: Data, fault: Array) -> tuple["OnBasis", Sample, Array, Array]:
+    def prepare(
+        self, data: Data, smoothness: Smoothness, fault: Array
+    ) -> tuple["OnBasis", Sample, Array, Array]:
         """The model made safe to compute with, the sample, the log unit of lam and the status."""
-        basis, *rest = penalized.prepare(self.basis, self.penalty, data, fault)
+        basis, *rest = penalized.prepare(self.basis, self.penalty, data, smoothness, fault)
         return self._replace(basis=basis), *rest  # type: ignore[return-value]
 
     def undefined_at(self, x: Array) -> Array | bool:
@@ -103,11 +111,16 @@ class Smoothing(Pytree):
         """None of them are learned."""
         return jnp.zeros(0, self.origin.high.dtype)
 
+    def points(self, x: Values, dtype: np.dtype) -> Points:
+        return self.origin.locate(x, dtype, "x_val")
+
     def with_knots(self, offsets: Array) -> "Smoothing":
         return self
 
-    def prepare(self, data: Data, fault: Array) -> tuple["Smoothing", Sample, Array, Array]:
-        sample = smoothing.in_order(clean(data, self.origin), self.order)
+    def prepare(
+        self, data: Data, smoothness: Smoothness, fault: Array
+    ) -> tuple["Smoothing", Sample, Array, Array]:
+        sample = in_order(clean(data, self.origin), self.order)
         status = first_fault((sample.status != 0, sample.status), (fault != 0, fault))
         return self, sample, smoothing.log_lam_unit(sample), status
 
@@ -115,7 +128,9 @@ class Smoothing(Pytree):
         return False
 
     def fit(self, data: Data, smoothness: Smoothness, fault: Array) -> Fit:
-        return smoothing.smooth(self.origin, self.prepare(data, fault)[1], smoothness, fault)
+        return smoothing.smooth(
+            self.origin, self.prepare(data, smoothness, fault)[1], smoothness, fault
+        )
 
     def trial(self, sample: Sample, held_out: HeldOut, folds: int) -> Trial:
         solver = smoothing.smoother_of(sample)
@@ -127,8 +142,8 @@ class Smoothing(Pytree):
                 return jnp.where(held_out.fold == fold, rest.solve(log_lam).cubics[:, 0], 0)
 
             if held_out.fold is None:
-                pieces = smoothing.natural_pieces(sample, solver.solve(log_lam).cubics)
-                return evaluate(pieces, held_out.x)
+                pieces = from_sites(sample.x, solver.solve(log_lam).cubics, x_unit(sample))
+                return evaluate(pieces.expanded(), held_out.x)
             return lax.map(without, jnp.arange(folds, dtype=jnp.int32)).sum(axis=0)
 
         return Trial(predict, solver.log_roughest, solver.log_flattest())

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.knots import spread
+from jaxspline.bases.penalties import Penalty
 from jaxspline.fitting.fit import Fit, exponential, raise_if_failed
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import nan_unless
@@ -18,7 +19,7 @@ from jaxspline.support.host import ArrayLike
 from jaxspline.support.origin import Origin
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
-from jaxspline.tuning.loss import Loss, Problem, Task
+from jaxspline.tuning.loss import Loss, Problem, Task, least
 
 # One step of the optimiser moves log lam this many times as far as a log gap between knots.
 LAM_STRIDE = 3.0
@@ -92,11 +93,10 @@ def tune(
 
     >>> x = np.linspace(-1, 1, 200)
     >>> basis = js.BSplineBasis([-1, 0.4, 1], degree=1)
-    >>> tuned = js.tune(x, abs(x - 0.1), basis, lam=0, order=1, learn=("knots",))
+    >>> tuned = js.tune(x, abs(x - 0.1), basis, lam=0, learn=("knots",))
     >>> round(float(tuned.fit.spline.knots[1]), 2)
     0.1
     """
-    task = Task.read(x, y, basis, lam, weights, validation, loss, penalty, order, key)
     learnable = ("lam",) if basis is None else ("lam", "knots")
     names = learnable if learn is None else (learn,) if isinstance(learn, str) else learn
     learned = frozenset(one_of(name, "each item of learn", ("lam", "knots")) for name in names)
@@ -108,6 +108,9 @@ def tune(
         raise ValueError('learn is empty. Give ("lam",), ("knots",) or both.')
     if optimizer is not None and not all(hasattr(optimizer, name) for name in ("init", "update")):
         raise TypeError(f"optimizer must be like optax.adam(0.05), found {optimizer!r}.")
+    task = Task.read(x, y, basis, lam, weights, validation, loss, penalty, order, key)
+    if "lam" in learned and basis is not None:  # it may start from zero, but will not stay there
+        Penalty.checked(penalty, order, basis)
     from_grid = lam is None and "lam" in learned
     tuned = _tune_batch(task, learned, from_grid, optimizer, whole_number(steps, "steps", 1))
     raise_if_failed(tuned.fit.code, task.on_host)
@@ -127,7 +130,7 @@ def _tune(
     model, smoothness, first_trial = problem.model, problem.smoothness, problem.trial(problem.model)
     if from_grid:
         grid = jnp.linspace(first_trial.lowest, first_trial.highest, STARTING_GRID)
-        start = grid[_least(lax.map(lambda at: problem.score(first_trial.predict(at)), grid))]
+        start = grid[least(lax.map(lambda at: problem.score(first_trial.predict(at)), grid))]
     elif smoothness.given:
         start = smoothness.given_to_solver(problem.log_unit)
     else:
@@ -147,7 +150,7 @@ def _tune(
     moves = {name: still[name] for name in learned}
     scores, (log_lams, offsets) = descend(objective, moves, optimizer, steps)
 
-    best, log_lams = _least(scores), log_lams + problem.log_unit
+    best, log_lams = least(scores), log_lams + problem.log_unit
     status = first_fault(
         (problem.status != 0, problem.status), (~jnp.isfinite(scores[best]), Status.BAD_LOSS)
     )
@@ -156,10 +159,6 @@ def _tune(
     )
     path = nan_unless(status == 0, (problem.in_user_units(scores), log_lams, offsets))
     return Tuned(fit, path[0][best], History(*path, model.origin))
-
-
-def _least(scores: Array) -> Array:
-    return jnp.argmin(jnp.where(jnp.isnan(scores), jnp.inf, scores))
 
 
 def _move_knots(knots: Array, moves: Array) -> Array:

@@ -1,0 +1,64 @@
+"""The periodic B-spline basis."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspline.bases.basis import Basis, Live
+from jaxspline.bases.recursion import cox_de_boor, knot_windows
+from jaxspline.polynomial.spans import Frame
+from jaxspline.support.arrays import divide, is_traced
+from jaxspline.support.host import ArrayLike, Host, Values
+from jaxspline.support.origin import Points
+
+
+class PeriodicBasis(Basis):
+    """Splines that repeat, with the knots' range as the period and one function for each span.
+
+    Any x is wrapped into that range. The curve is as smooth where the ends meet as at any knot.
+
+    >>> months = js.PeriodicBasis(js.uniform_knots(0, 12, 5))
+    >>> months.size, bool(np.allclose(months(1.5), months(25.5)))
+    (6, True)
+    """
+
+    def __init__(self, knots: ArrayLike, degree: int = 3) -> None:
+        self._start(knots, degree, "periodic")
+
+    @property
+    def size(self) -> int:
+        return self.offsets.shape[-1] - 1
+
+    def _extended(self) -> Array:
+        """The knots with `degree` more from the neighbouring periods at each end."""
+        knots = self.offsets
+        turn, index = np.divmod(np.arange(-self.degree, knots.size + self.degree), self.size)
+        turns = jnp.asarray(turn, knots.dtype)
+        extended = knots[index] + turns * (knots[-1] - knots[0])
+        return extended.at[self.degree + self.size].set(knots[-1])
+
+    def _on_spans(self, span: Array, frame: Frame) -> Live:
+        windows = knot_windows(self._extended(), span + 1, 2 * self.degree)
+        return Live(span, cox_de_boor(windows, frame))
+
+    def _power_coefficients(self, count: int) -> Array:
+        return jnp.ones((self.size, min(count, 1)), self.offsets.dtype)
+
+    def _differentiate(self, weights: Array) -> tuple[Basis, Array]:
+        if not self.degree:
+            return self, jnp.zeros_like(weights)
+        knots = self._extended()[1:]
+        widths = knots[self.degree : self.degree + self.size] - knots[: self.size]
+        steps = jnp.roll(weights, -1) - weights
+        return self._replace(degree=self.degree - 1), divide(self.degree * steps, widths)
+
+    def _points(self, x: Values, dtype: np.dtype, name: str = "x") -> Points:
+        """Wrap on the host if possible: many periods out, float32 would lose the phase."""
+        if isinstance(x, Host) and dtype == np.float32 and not is_traced(self):
+            ends = np.asarray(self.offsets, np.float64)[..., [0, -1]].reshape(-1, 2)
+            if len(ends) and (ends == ends[0]).all():
+                (lo, hi), start = ends[0], np.ravel(self.origin.high)[0]
+                with np.errstate(invalid="ignore", divide="ignore"):
+                    turns = np.floor((x.minus(start) - lo) / (hi - lo))
+                x = x._replace(value=x.value - np.where(np.isfinite(turns), turns * (hi - lo), 0))
+        return super()._points(x, dtype, name)

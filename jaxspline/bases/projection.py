@@ -1,0 +1,61 @@
+"""The curve in a basis that is nearest to a given curve."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxspline.bases.basis import Basis
+from jaxspline.bases.spline import Spline, assemble_spline
+from jaxspline.polynomial import powers
+from jaxspline.polynomial.curve import Curve
+from jaxspline.polynomial.pieces import evaluate
+from jaxspline.support.arrays import common_precision, divide, epsilon, frozen, nan_unless, root
+
+
+@jax.jit
+def project(curve: Curve, basis: Basis) -> Spline:
+    curve, basis = common_precision((curve, basis))
+    return curve._map(_project, (basis, basis.batch_shape))
+
+
+def _project(curve: Curve, basis: Basis) -> Spline:
+    """Least squares at Gauss nodes between the knots of both, which is the exact integral."""
+    ok, safe = basis._checked()
+    keeps_level = basis.extrapolate != "zero"
+    pieces = curve._pieces() if keeps_level else curve._levelled_pieces()
+    own, other = frozen((curve._origin, basis.origin))
+    shift = (own.high - other.high) + (own.low - other.low)
+    lo, hi, inner = safe.offsets[0], safe.offsets[-1], pieces.knots + shift
+    inner = jnp.where(inner > lo, jnp.where(inner < hi, inner, frozen(hi)), frozen(lo))
+    breaks = jnp.sort(jnp.concatenate([safe.offsets, inner]))
+    nodes, weights = powers.gauss_rule(max(pieces.coef.shape[-1], basis.degree + 1), breaks)
+    half = jnp.diff(breaks)[:, None] / 2
+    x = (breaks[:-1, None] + half * (1 + nodes[None, :])).ravel()
+    y = evaluate(pieces, x - shift)
+    weights = jnp.where(jnp.isnan(y), 0, (half / frozen(hi - lo) * weights[None, :]).ravel())
+    y = jnp.where(jnp.isnan(y), 0, y)
+    indices, values = safe._live_at(x, 0)
+    values = jnp.where(jnp.isnan(values), 0, values)
+
+    def gather(terms: Array) -> Array:
+        return jnp.zeros(basis.size, y.dtype).at[indices].add(terms)
+
+    # Scaled to a unit diagonal, the Gram matrix of B-splines is well conditioned on any knots.
+    scale = frozen(divide(1.0, root(gather(weights[:, None] * values**2))))
+    size = frozen(jnp.maximum(abs(y).max(), jnp.finfo(y.dtype).tiny))
+
+    def curve_at_nodes(unknowns: Array) -> Array:
+        return (values * (scale * unknowns)[indices]).sum(axis=1)
+
+    def moments(function: Array) -> Array:
+        return scale * gather(values * (weights * function)[:, None])
+
+    def gram(unknowns: Array) -> Array:
+        return moments(curve_at_nodes(unknowns)) + jnp.where(scale > 0, 0, unknowns)
+
+    unknowns = jnp.zeros_like(scale)
+    for _ in range(2):  # the second solve refines the first
+        misfit = moments(y / size - curve_at_nodes(unknowns))
+        unknowns += jax.scipy.sparse.linalg.cg(gram, misfit, tol=epsilon(y), maxiter=1000)[0]
+    coef = nan_unless(ok & pieces.defined[1:-1].all(), size * scale * unknowns)
+    return assemble_spline(basis, coef, curve.level if keeps_level else None)

@@ -1,0 +1,148 @@
+"""`interpolating_spline`: the curve through every point."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxspline.fitting.data import Columns, Data, Sample, clean
+from jaxspline.fitting.fit import raise_if_failed
+from jaxspline.fitting.sites import from_sites, in_order, x_unit
+from jaxspline.polynomial.curve import PiecewisePolynomial, from_pieces
+from jaxspline.solvers.interpolation import curvatures
+from jaxspline.support.arrays import (
+    common_precision,
+    divide,
+    epsilon,
+    frozen,
+    frozen_unless,
+    nan_unless,
+    only_if,
+    take,
+)
+from jaxspline.support.batching import batch_shape, map_batch
+from jaxspline.support.checks import one_of, whole_number
+from jaxspline.support.host import ArrayLike, cast, read
+from jaxspline.support.origin import Origin
+from jaxspline.support.sorting import host_order
+from jaxspline.support.status import Status, first_fault
+
+ENDS = ("natural", "not-a-knot", "clamped", "periodic")
+
+
+def interpolating_spline(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    degree: int = 3,
+    bc: str = "natural",
+    slopes: tuple[ArrayLike, ArrayLike] = (0.0, 0.0),
+) -> PiecewisePolynomial:
+    """The linear or cubic spline through the points. Outside them it goes straight on, or repeats.
+
+    Args:
+        x, y: points on the last axis, in any order. Leading axes make a batch of curves. A NaN
+            marks its row as absent. An x may be repeated, but only with the same y.
+        degree: 1 or 3.
+        bc: the condition at the ends. "natural": no curvature. "not-a-knot": the two outer spans
+            share one cubic. "clamped": the given slopes. "periodic": the curve repeats, so the
+            first and last y must be equal.
+        slopes: at the left and the right end, for "clamped"; each a number or one for each curve.
+
+    >>> curve = js.interpolating_spline([0, 1, 2, 3], [0, 1, 8, 27], bc="not-a-knot")
+    >>> round(float(curve(1.5)), 3)
+    3.375
+    """
+    if whole_number(degree, "degree") not in (1, 3):
+        raise ValueError(
+            f"degree must be 1 or 3, found {degree}. For another, give js.regression_spline a "
+            "basis with as many functions as there are points."
+        )
+    if one_of(bc, "bc", ENDS) == "clamped" and degree == 1:
+        raise ValueError('bc="clamped" needs degree=3: straight pieces have no slope to choose.')
+    if not hasattr(slopes, "__len__") or len(slopes) != 2:
+        raise ValueError(f"slopes must be a pair (left, right), found {slopes!r}.")
+    columns = Columns.read(x, y, None)
+    origin, data = columns.with_own_origin()
+    left, right = (cast(read(slope, "slopes"), data.y.dtype) for slope in slopes)
+    if bc != "clamped" and not all(isinstance(end, int | float) and end == 0 for end in slopes):
+        raise ValueError(f'slopes are for bc="clamped", found bc={bc!r}.')
+    batch_shape(data=columns.batch_shape, left_slope=left.shape, right_slope=right.shape)
+    order = host_order(data.x.terms[0])
+    curve, status = _interpolate_batch(origin, order, data, left, right, degree, bc)
+    raise_if_failed(status, columns.on_host)
+    return curve
+
+
+@partial(jax.jit, static_argnames=("degree", "ends"))
+def _interpolate_batch(
+    origin: Origin,
+    order: Array | None,
+    data: Data,
+    left: Array,
+    right: Array,
+    degree: int,
+    ends: str,
+) -> tuple[PiecewisePolynomial, Array]:
+    def one(origin: Origin, order: Array | None, left: Array, right: Array, *data: Any) -> Any:
+        sample = in_order(clean(Data(*data), origin), order)
+        return _interpolate(origin, sample, jnp.stack([left, right]), degree, ends)
+
+    origin, data, left, right = common_precision((origin, data, left, right))
+    rows = data.x.shape[:-1]
+    own = [(origin, rows), (order, () if order is None else rows)]
+    return map_batch(one, *own, (left, left.shape), (right, right.shape), *data.arguments())
+
+
+def _distinct(sample: Sample) -> tuple[Array, Array, Array, Array]:
+    """x and y at each distinct x, padded with the last; its index; whether ties agree."""
+    x, y, present = sample.x, sample.y, sample.present
+    position = jnp.arange(x.size, dtype=jnp.int32)
+    new = jnp.pad(x[1:] > x[:-1], (1, 0)) | (position == present.argmax().astype(jnp.int32))
+    last = new.sum(dtype=jnp.int32) - 1
+
+    def compact() -> tuple[Array, Array]:
+        source = jnp.nonzero(new, size=x.size)[0].astype(jnp.int32)
+        run = jnp.maximum(jnp.cumsum(new, dtype=jnp.int32) - 1, 0)
+        agree = _same(take(frozen(y), take(source, run)), frozen(y)) | ~present
+        return take(source, jnp.minimum(position, last)), agree.all()
+
+    source, agree = only_if(last < x.size - 1, compact, (position, jnp.asarray(True)))
+    return take(x, source), take(y, source), last, agree
+
+
+def _same(first: Array, second: Array) -> Array:
+    """Equal but for rounding, as sin(0) and sin(2 pi) are. The values are of size one."""
+    return abs(first - second) <= 64 * epsilon(first)
+
+
+def _interpolate(
+    origin: Origin, sample: Sample, slopes: Array, degree: int, ends: str
+) -> tuple[PiecewisePolynomial, Array]:
+    x, y, last, agree = _distinct(sample)
+    status = first_fault(
+        (sample.status != 0, sample.status),
+        (~agree, Status.CONFLICTING_DATA),
+        (ends == "periodic" and ~_same(y[0], y[-1]), Status.NOT_PERIODIC),
+        (~jnp.isfinite(slopes).all(), Status.BAD_SLOPES),
+    )
+    x, y, slopes = frozen_unless(status == 0, (x, y, slopes))
+    unit, y_scale = x_unit(sample), sample.units.y_scale
+    gaps = jnp.pad(jnp.diff(x), (0, 1)) / unit
+    per_gap = divide(1.0, gaps)
+    slope = jnp.pad(jnp.diff(y), (0, 1)) * per_gap
+    terms, end_slope = [y, slope], slope[jnp.maximum(last - 1, 0)]
+    if degree == 3:
+        bend = curvatures(gaps, slope, last, ends, slopes * (unit / y_scale))
+        change = jnp.pad(jnp.diff(bend), (0, 1))
+        terms = [y, slope - gaps * (bend / 2 + change / 6), bend / 2, change * per_gap / 6]
+        before = jnp.maximum(last - 1, 0)
+        end_slope += gaps[before] * (bend[before] + 2 * bend[last]) / 6
+    terms[1] = jnp.where(gaps > 0, terms[1], end_slope)
+    table = nan_unless(status == 0, jnp.stack(terms, axis=-1) * y_scale)
+    pieces = from_sites(x, table, unit)
+    if ends == "periodic":
+        pieces = pieces._replace(drift=jnp.zeros(1, y.dtype))
+    return from_pieces(pieces, origin, sample.units.level), status

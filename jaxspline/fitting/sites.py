@@ -1,0 +1,36 @@
+"""Curves with a knot at every x: putting the data in order, and the pieces together."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxspline.fitting.data import Sample
+from jaxspline.polynomial.pieces import Pieces
+from jaxspline.polynomial.spans import Frame
+from jaxspline.support.arrays import only_if, take
+from jaxspline.support.sorting import device_order
+
+
+def in_order(sample: Sample, order: Array | None) -> Sample:
+    """Sort the rows, and move each absent one to the x of a present neighbour."""
+    order = device_order(sample.x, sample.present) if order is None else order
+    weights = take(sample.weights, order)
+    present = weights.astype(bool)
+
+    def nearest_present() -> Array:
+        position = jnp.arange(order.size, dtype=order.dtype)
+        return take(
+            order, lax.cummax(jnp.where(present, position, present.argmax().astype(order.dtype)))
+        )
+
+    source = only_if(~present.all(), nearest_present, order)
+    return sample._replace(x=take(sample.x, source), y=take(sample.y, order), weights=weights)
+
+
+def x_unit(sample: Sample) -> Array:
+    return jnp.where(sample.hi > sample.lo, sample.hi - sample.lo, 1)
+
+
+def from_sites(x: Array, table: Array, unit: Array) -> Pieces:
+    """The curve with these polynomials, in `(x - site) / unit`, and straight tails."""
+    tails = jnp.pad(jnp.stack([table[0, :2], table[-1, :2]]), ((0, 0), (0, table.shape[1] - 2)))
+    return Pieces(x, Frame(None, unit), jnp.concatenate([tails[:1], table[:-1], tails[1:]]))

@@ -1,0 +1,105 @@
+"""`regression_spline`: least squares on a basis, and the number of knots by cross-validation."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxspline.bases.basis import MAX_DEGREE, Basis
+from jaxspline.bases.penalties import Penalty
+from jaxspline.bases.spline import check_basis
+from jaxspline.fitting.data import Columns
+from jaxspline.fitting.default_basis import basis_at_quantiles, quantiles_of_data
+from jaxspline.fitting.fit import Fit, Selection, raise_if_failed
+from jaxspline.fitting.penalized import MAX_SIZE, data_for, fit_batch
+from jaxspline.fitting.smoothness import Smoothness
+from jaxspline.support.batching import batch_shape
+from jaxspline.support.checks import whole_number
+from jaxspline.support.host import ArrayLike
+from jaxspline.tuning.loss import Problem, Task, least
+from jaxspline.tuning.models import OnBasis
+
+
+def regression_spline(
+    x: ArrayLike,
+    y: ArrayLike,
+    basis: Basis | None = None,
+    *,
+    n_interior: int | None = None,
+    df: int | None = None,
+    weights: ArrayLike | None = None,
+    degree: int | None = None,
+    validation: Any = 5,
+    max_interior: int = 20,
+    key: Array | None = None,
+) -> Fit:
+    """Ordinary or weighted least squares on a basis. A span without data is bridged smoothly.
+
+    Give one of `basis`, `n_interior` and `df`, or none to choose the number of knots by
+    cross-validation. `fit.selection` then holds the scores, and the knots are padded to
+    `max_interior` with copies of the last.
+
+    Args:
+        x, y, basis, weights: as in `penalized_spline`.
+        n_interior: B-splines with this many interior knots, at the quantiles of x.
+        df: the same with this many coefficients, the intercept included.
+        degree: of those B-splines; 3 by default.
+        validation, key: as in `validation_loss`.
+        max_interior: the most knots to try.
+
+    >>> x = np.linspace(0, 1, 100)
+    >>> fit = js.regression_spline(x, x**3, df=6)
+    >>> round(float(fit.df)), round(float(fit(0.5)), 3)
+    (6, 0.125)
+    """
+    sizes = {"basis": basis, "n_interior": n_interior, "df": df}
+    given = [name for name, value in sizes.items() if value is not None]
+    if len(given) > 1:
+        raise ValueError(f"give one of basis, n_interior and df, found {' and '.join(given)}.")
+    if basis is not None and degree is not None:
+        raise ValueError("give basis or degree, not both: a basis has its own degree.")
+    degree = whole_number(3 if degree is None else degree, "degree", most=MAX_DEGREE)
+    columns = Columns.read(x, y, weights)
+    penalty = Penalty.bridging(degree if basis is None else check_basis(basis).degree)
+    if basis is None:
+        if df is not None:
+            n_interior = whole_number(df, "df", degree + 1, MAX_SIZE) - degree - 1
+        name, count = ("n_interior", n_interior) if given else ("max_interior", max_interior)
+        count = whole_number(count, name, most=MAX_SIZE - degree - 1) + 2
+        origin, data = columns.with_own_origin()
+        knots = quantiles_of_data(data, count if given else tuple(range(2, count + 1)))
+        basis = basis_at_quantiles(origin, knots if given else knots[..., -1, :], degree)
+    else:
+        data = data_for(basis, penalty, columns)
+    unpenalized = Smoothness.read(0.0, None, data.y.dtype)
+    if given:
+        batch_shape(data=columns.batch_shape, basis=basis.batch_shape)
+        fit = fit_batch(basis, data, unpenalized, penalty)
+    else:
+        task = Task.of(OnBasis(basis, penalty), columns, data, unpenalized, validation, None, key)
+        fit = _choose_count(task, knots)
+    raise_if_failed(fit.code, columns.on_host)
+    return fit
+
+
+@jax.jit
+def _choose_count(task: Task, candidates: Array) -> Fit:
+    def one(problem: Problem, candidates: Array) -> Fit:
+        def score(knots: Array) -> Array:
+            trial = problem.trial(problem.model.with_knots(knots))
+            return problem.score(trial.predict(jnp.full_like(problem.log_unit, -np.inf)))
+
+        candidates = candidates.astype(problem.log_unit.dtype)
+        scores = lax.map(score, candidates)
+        # Among scores that differ by rounding alone, the fewest knots win.
+        best = least(jnp.maximum(scores, (64 * jnp.finfo(scores.dtype).eps) ** 2))
+        fit = problem.model.with_knots(candidates[best]).fit(
+            problem.data, problem.smoothness, problem.status
+        )
+        return fit._replace(
+            selection=Selection(problem.in_user_units(scores), best.astype(scores.dtype))
+        )
+
+    return task.map(one, (candidates, candidates.shape[:-2]))

@@ -1,0 +1,41 @@
+import jax
+import pytest
+
+# Users may run with these, so nothing in the package may rely on implicit promotion.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+
+@pytest.fixture(params=["float64", "float32"])
+def pick(request):
+    """Run a test in both precisions. `pick(a, b)` is a in float64 and b in float32."""
+    double = request.param == "float64"
+    with jax.enable_x64(double):
+        yield lambda in_double, in_single: in_double if double else in_single
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one for each compilation."""
+    events = []
+
+    def record(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(record)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_code():
+    """Thousands of compiled kernels would exhaust the process's memory mappings."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,113 @@
+"""Data whose digits float32 would destroy give the same curves as clean data."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxspline as js
+from tests.helpers import close, sample
+
+STEPS = np.random.default_rng(0).permutation(60) * 7
+Y = np.sin(STEPS / 70) + sample()[1] / 5
+START = np.datetime64("2026-03-01T12:00:00")
+FORMS = {
+    "epoch seconds": lambda steps: 1.7e9 + steps,
+    "integer seconds": lambda steps: 1_700_000_000 + steps,
+    "integer nanoseconds": lambda steps: 1_700_000_000_123_456_789 + steps,
+    "nanoseconds over years": lambda steps: 1_700_000_000 * 10**9 + steps * 10**15,
+    "julian days": lambda steps: 2_460_000.5 + steps / 1024,
+    "tiny": lambda steps: steps * 1e-12,
+    "seconds": lambda steps: START + steps,
+    "days": lambda steps: np.datetime64("1850-01-01") + steps,
+    "time zone": lambda steps: pd.DatetimeIndex(START + steps, tz="UTC").tz_convert("Asia/Tokyo"),
+    "durations": lambda steps: steps.astype("timedelta64[ms]"),
+    "list": lambda steps: steps.tolist(),
+}
+FITTERS = {
+    "smoothing": js.smoothing_spline,
+    "penalized": js.penalized_spline,
+    "given knots": lambda x, y: js.penalized_spline(
+        x, y, js.BSplineBasis(js.quantile_knots(x, 36))
+    ),
+}
+
+
+@pytest.mark.parametrize("fitter", FITTERS)
+@pytest.mark.parametrize("form", FORMS)
+def test_any_form_of_x_gives_the_same_curve(form, fitter, pick):
+    if fitter == "given knots" and form == "integer nanoseconds":
+        pytest.skip("knots are float64, which cannot tell these x apart")
+    fit, at = FITTERS[fitter], np.arange(0, 400, 13)
+    expected, actual = fit(STEPS * 1.0, Y), fit(FORMS[form](STEPS), Y)
+    close(actual(FORMS[form](at)), expected(at), pick(1e-7, 1e-4))
+    close(actual.se(FORMS[form](at)), expected.se(at), pick(1e-7, 1e-3))
+
+
+@pytest.mark.parametrize("fitter", [js.smoothing_spline, js.penalized_spline])
+def test_y_on_a_large_offset_keeps_its_slopes_and_noise(fitter):
+    expected, actual = fitter(STEPS * 1.0, Y), fitter(STEPS * 1.0, Y + 1e9)
+    close(actual(STEPS, 1), expected(STEPS, 1), 1e-4)
+    close(actual.sigma, expected.sigma, 1e-4)
+    close(actual(STEPS), 1e9 + np.asarray(expected(STEPS), float), 1e-7)
+
+
+def test_absent_rows_do_not_set_the_origin():
+    x, weights = np.where(STEPS > 0, 1.7e9 + STEPS, 0), (STEPS > 0) * 1.0
+    fit = js.smoothing_spline(x, np.where(STEPS > 0, Y + 1e8, -9999), weights=weights)
+    expected = js.smoothing_spline(STEPS * 1.0, Y, weights=weights)
+    close(fit(1.7e9 + STEPS, 1), expected(STEPS, 1), 1e-4)
+
+
+def test_host_queries_keep_their_digits_when_the_fit_is_traced():
+    x = FORMS["integer nanoseconds"](STEPS)
+    fit = js.smoothing_spline(x, Y)
+    close(jax.jit(lambda fit: fit(x))(fit), fit(x), 1e-5)
+    gradient = jax.grad(lambda curve: curve(x).sum())(fit.spline)
+    assert not np.any(jax.tree.leaves((gradient.origin, gradient.level)))
+
+
+def test_each_curve_has_its_own_origin():
+    x = np.stack([1.7e9 + STEPS, STEPS - 3e8])
+    values = js.smoothing_spline(x, Y)(x)
+    close(values[0], values[1], 1e-5)
+
+
+def test_lam_may_be_too_large_for_float32():
+    x = FORMS["nanoseconds over years"](STEPS)
+    fit = js.smoothing_spline(x, Y)
+    assert 1e45 < fit.lam < np.inf
+    close(js.smoothing_spline(x, Y, lam=fit.lam).df, fit.df, 1e-4)
+
+
+def test_dates_count_in_days_and_come_back_as_dates():
+    x = START + STEPS * 3600
+    line = js.smoothing_spline(x, STEPS * 1.0, lam=np.inf)
+    close(line(x[0], 1), 24, 1e-5)
+    assert abs(line.spline.knots[0] - START) < np.timedelta64(1, "s")
+    knots = js.uniform_knots(START, START + 120, 1)
+    assert list(knots.astype("datetime64[s]")) == [START, START + 60, START + 120]
+    with pytest.raises(TypeError, match="dates"):
+        js.smoothing_spline(1.7e9 + STEPS, Y)(x)
+
+
+def test_masked_entries_and_missing_values_are_absent():
+    hidden = STEPS % 5 == 0
+    expected = js.smoothing_spline(STEPS * 1.0, np.where(hidden, np.nan, Y))
+    for y in (
+        np.ma.array(Y + 99 * hidden, mask=hidden),
+        pd.Series(Y, dtype="Float64").mask(hidden),
+    ):
+        close(js.smoothing_spline(STEPS, y)(STEPS), expected(STEPS), 1e-6)
+    dates = np.where(hidden, np.datetime64("NaT", "s"), START + STEPS)
+    assert js.smoothing_spline(dates, Y).n == expected.n == (~hidden).sum()
+
+
+def test_float32_stays_float32_when_float64_is_on(float64):
+    x, y, _ = map(np.float32, sample())
+    assert js.smoothing_spline(x, y, lam=0.1)(0.5).dtype == np.float32
+    assert js.smoothing_spline(x, y, lam=0.1)(np.float64([0.5])).dtype == np.float64
+    assert (
+        js.Spline(js.BSplineBasis(np.float32([0, 1])), np.float32([0, 1, 2, 3]))(0.5).dtype
+        == np.float32
+    )

@@ -1,0 +1,28 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import jaxspline as js
+
+FLOORS = ["support", "polynomial", "bases", "solvers", "fitting", "tuning"]
+PACKAGE = Path(js.__file__).parent
+
+
+def test_each_floor_imports_only_from_those_below():
+    files = list(PACKAGE.glob("*/*.py"))
+    assert {path.parent.name for path in files} == set(FLOORS)
+    for path in files:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxspline"):
+                floor = node.module.split(".")[1]
+                assert FLOORS.index(floor) <= FLOORS.index(path.parent.name), (path, node.module)
+
+
+def test_importing_is_light_and_changes_no_setting():
+    program = (
+        "import sys, jax; before = dict(jax.config.values); import jaxspline;"
+        "assert before.items() <= jax.config.values.items();"
+        "assert not {'optax', 'pandas', 'matplotlib', 'scipy.interpolate'} & set(sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program], cwd=PACKAGE.parent).returncode == 0
