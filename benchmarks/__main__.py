@@ -7,10 +7,10 @@ import sys
 
 import jax
 
-from benchmarks import on_basis, smoothing
+from benchmarks import on_basis, smoothing, textbook
 from benchmarks.harness import measure
 
-CASES = {**on_basis.CASES, **smoothing.CASES}
+CASES = {**on_basis.CASES, **smoothing.CASES, **textbook.CASES}
 
 
 def main() -> None:
@@ -36,6 +36,8 @@ def main() -> None:
                 subprocess.run(
                     [sys.executable, "-m", "benchmarks", *options], env=environment, check=True
                 )
+    if not arguments.words or "accuracy" in arguments.words:
+        subprocess.run([sys.executable, "-m", "benchmarks.accuracy"], env=environment, check=True)
 
 
 if __name__ == "__main__":

@@ -36,11 +36,9 @@ class Peer:
     needs: str | None = None
     answer: Callable[[Any], Any] | None = None
 
-    @property
-    def available(self) -> bool:
-        return not self.needs or bool(
-            shutil.which(self.needs) or importlib.util.find_spec(self.needs)
-        )
+
+def installed(name: str) -> bool:
+    return bool(shutil.which(name) if name == "Rscript" else importlib.util.find_spec(name))
 
 
 @dataclass
@@ -102,7 +100,11 @@ def in_r(call: str, answer: str, repeats: int = 1, **vectors: Any) -> SelfTimed:
             f"seconds <- system.time(for (i in 1:{repeats}) fit <- {call})[3] / {repeats}",
             f'writeBin(as.double(c(seconds, {answer})), "result")',
         ]
-        subprocess.run(["Rscript", "-e", "; ".join(lines)], cwd=folder, check=True)
+        run = subprocess.run(
+            ["Rscript", "-e", "; ".join(lines)], cwd=folder, capture_output=True, text=True
+        )
+        if run.returncode:
+            raise ValueError(" ".join(run.stderr.split()))
         seconds, *values = np.fromfile(Path(folder, "result"))
     return SelfTimed(seconds, np.array(values))
 
@@ -113,7 +115,7 @@ def measure(case: Case) -> Iterator[str]:
     seconds, result = median_seconds(case.ours)
     yield f"ours {seconds * 1e3:.3g} ms, first call {first:.2f} s, peak {peak_megabytes():.0f} MB"
     for peer in case.peers:
-        if not peer.available:
+        if peer.needs and not installed(peer.needs):
             yield f"{peer.name}: skipped, {peer.needs} is not installed"
             continue
         try:

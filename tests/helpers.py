@@ -139,16 +139,16 @@ def check_derivatives(function, point, order=1, step=1e-6, tolerance=2e-5):
     def moved(by, along):
         return [p + by * d for p, d in zip(point, along, strict=True)]
 
-    forward = jax.jit(lambda point, along: jax.jvp(value, tuple(point), tuple(along))[1])
-    gradient = jax.jit(jax.grad(scalar))
-    curvature = jax.jit(lambda point, along: jax.jvp(jax.grad(scalar), (point,), (along,))[1])
+    forward = jax.jit(lambda point, along: jax.jvp(value, tuple(point), tuple(along)))
+    both = jax.jit(lambda point, along: jax.jvp(jax.grad(scalar), (point,), (along,)))
+    gradient = (lambda point: both(point, point)[0]) if order > 1 else jax.jit(jax.grad(scalar))
     for index in range(len(point)):
         along = direction({index})
         slope = (value(*moved(step, along)) - value(*moved(-step, along))) / (2 * step)
-        close(forward(point, along), slope, tolerance, 1e-2)
+        close(forward(point, along)[1], slope, tolerance, 1e-2)
         backward = (gradient(point)[index] * along[index]).sum()
         close(backward, (weights * slope).sum(), tolerance, np.abs(slope).max() + 1e-2)
         if order > 1:
             ahead, behind = gradient(moved(step, along)), gradient(moved(-step, along))
-            for actual, a, b in zip(curvature(point, along), ahead, behind, strict=True):
+            for actual, a, b in zip(both(point, along)[1], ahead, behind, strict=True):
                 close(actual, (a - b) / (2 * step), 10 * tolerance, 1e-2)

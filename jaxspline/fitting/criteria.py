@@ -60,14 +60,21 @@ def scores_on_grid(criterion: str, scout: Scout, target_df: Array) -> tuple[Arra
 
 
 def slope(criterion: str, solver: Solver, log_lam: Array, target_df: Array) -> Array:
-    """The score's derivative in log lam. A minimum is too flat to find by its value in float32."""
+    """Rises through zero at the score's minimum, which is too flat to find by value in float32.
+
+    For REML and GCV it is the log ratio of the two terms of the derivative in log lam, which is
+    far straighter than their difference.
+    """
     sizes, direction = solver.sizes, (jnp.ones_like(log_lam),)
     if criterion == "loocv":
         return jax.jvp(partial(_log_loocv, solver), (log_lam,), direction)[1]
     if criterion == "gcv":
-        return jax.jvp(lambda at: _log_gcv(solver.summary(at), sizes), (log_lam,), direction)[1]
+        summary, rate = jax.jvp(solver.summary, (log_lam,), direction)
+        shrinking = -jnp.where(summary.df < summary.residual_df, rate.df, -rate.residual_df)
+        growth = rate.rss / (summary.rss + sizes.rounding)
+        return jnp.log(growth * summary.residual_df / (2 * shrinking))
     summary = solver.summary(log_lam)
     if criterion == "df":
         return _df_shortfall(summary, sizes, target_df)
     share = (sizes.n - sizes.least_df) * summary.penalty / _objective(summary, sizes)
-    return (share - (summary.df - sizes.least_df)) / 2
+    return jnp.log(share / (summary.df - sizes.least_df))

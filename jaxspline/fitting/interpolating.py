@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxspline.fitting.data import Columns, Data, Sample, clean
 from jaxspline.fitting.fit import raise_if_failed
-from jaxspline.fitting.sites import from_sites, in_order, x_unit
+from jaxspline.fitting.sites import from_sites, gaps_after, in_order, x_unit
 from jaxspline.polynomial.curve import PiecewisePolynomial, from_pieces
 from jaxspline.solvers.interpolation import curvatures
 from jaxspline.support.arrays import (
@@ -130,7 +130,7 @@ def _interpolate(
     )
     x, y, slopes = frozen_unless(status == 0, (x, y, slopes))
     unit, y_scale = x_unit(sample), sample.units.y_scale
-    gaps = jnp.pad(jnp.diff(x), (0, 1)) / unit
+    gaps = gaps_after(x, unit)
     per_gap = divide(1.0, gaps)
     slope = jnp.pad(jnp.diff(y), (0, 1)) * per_gap
     terms, end_slope = [y, slope], slope[jnp.maximum(last - 1, 0)]

@@ -29,6 +29,9 @@ def _search(criterion: str, solver: Searchable, target_df: Array) -> tuple[Array
     grid, scores = criteria.scores_on_grid(criterion, scout, target_df)
     start, curvature = _deepest_dip(grid, scores)
 
+    if criterion in ("reml", "gcv"):  # their slopes are unit-free
+        curvature = jnp.full_like(curvature, 0.6)
+
     def slope(log_lam: Array) -> Array:
         value = criteria.slope(criterion, scout, log_lam, target_df)
         # Only a fit too close to interpolation has no score, so the way out is up.
@@ -59,7 +62,12 @@ def _deepest_dip(grid: Array, scores: Array) -> tuple[Array, Array]:
     shift = divide(jnp.pad(jnp.where(dips, left - right, 0), 1), 2 * bend)
     is_last = jnp.arange(len(grid)) == len(grid) - 1
     head_start = jnp.where(is_last, 4 * epsilon(scores) * abs(scores), 0)  # the line wins a tie
-    best = jnp.argmin(jnp.nan_to_num(scores - bend * shift**2 / 2 - head_start, nan=jnp.inf))
+    # The next two orders rank close rivals rightly, where the scores are smooth enough for them.
+    third, fourth = jnp.diff(scores, 3), jnp.pad(jnp.diff(scores, 4), 2)
+    third = jnp.pad(third[:-1] + third[1:], 2) / 2
+    higher = shift * (shift**2 - 1) * (third / 6 + fourth * shift / 24)
+    depth = scores - bend * shift**2 / 2 + jnp.where(abs(third) + abs(fourth) < 2 * bend, higher, 0)
+    best = jnp.argmin(jnp.nan_to_num(depth - head_start, nan=jnp.inf))
     step = grid[1] - grid[0]
     return grid[best] + shift[best] * step, bend[best] / step**2
 

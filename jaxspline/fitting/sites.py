@@ -30,6 +30,10 @@ def x_unit(sample: Sample) -> Array:
     return jnp.where(sample.hi > sample.lo, sample.hi - sample.lo, 1)
 
 
+def gaps_after(x: Array, unit: Array) -> Array:
+    return jnp.pad(jnp.diff(x), (0, 1)) / unit
+
+
 def from_sites(x: Array, table: Array, unit: Array) -> Pieces:
     """The curve with these polynomials, in `(x - site) / unit`, and straight tails."""
     tails = jnp.pad(jnp.stack([table[0, :2], table[-1, :2]]), ((0, 0), (0, table.shape[1] - 2)))

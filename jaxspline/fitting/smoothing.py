@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxspline.fitting.data import Columns, Data, Sample, clean
 from jaxspline.fitting.fit import Fit, assemble_fit, raise_if_failed
-from jaxspline.fitting.sites import from_sites, in_order, x_unit
+from jaxspline.fitting.sites import from_sites, gaps_after, in_order, x_unit
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.polynomial.curve import PiecewisePolynomial, from_pieces
 from jaxspline.polynomial.spans import find_piece
@@ -75,7 +75,7 @@ def log_lam_unit(sample: Sample) -> Array:
 
 
 def smoother_of(sample: Sample) -> Smoother:
-    return Smoother.of(jnp.diff(sample.x) / x_unit(sample), sample.y, sample.weights)
+    return Smoother.of(gaps_after(sample.x, x_unit(sample)), sample.y, sample.weights)
 
 
 def smooth(origin: Origin, sample: Sample, smoothness: Smoothness, fault: Array) -> Fit:
@@ -116,6 +116,6 @@ class ChainPosterior(NamedTuple):
         after = jnp.where(
             piece < knots.size, take(knots, jnp.minimum(piece, knots.size - 1)) - x, 0
         )
-        sites = Sites(jnp.pad(jnp.diff(knots) / unit, 1), self.weights, frozen(self.log_balance))
+        sites = Sites(gaps_after(knots, unit), self.weights, frozen(self.log_balance))
         variance = sites.variance(self.log_lam, piece, before / unit, after / unit, deriv)
         return nan_unless(valid, variance), unit

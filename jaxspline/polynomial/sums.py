@@ -37,14 +37,6 @@ def sum_chunks(function: Callable[..., Array], shared: Any, *arrays: Array) -> A
     return _sum_in_place(function, shared, arrays)
 
 
-def _chunk_at(start: Array, arrays: tuple[Array, ...]) -> tuple[Array, Array, list[Array]]:
-    """Where a chunk begins, which of its points are new, and its rows. The last one overlaps."""
-    begin = jnp.minimum(start, len(arrays[0]) - CHUNK)
-    fresh = jnp.arange(CHUNK, dtype=start.dtype) >= start - begin
-    rows = [lax.dynamic_slice_in_dim(a, begin, CHUNK, allow_negative_indices=False) for a in arrays]
-    return begin, fresh, rows
-
-
 def _accumulate(term: Callable[[Any], Array], items: Any, like: Array) -> Array:
     term = jax.jit(term)  # so that it is traced once
     result = jax.eval_shape(term, jax.tree.map(lambda leaf: leaf[0], items))
@@ -55,7 +47,11 @@ def _accumulate(term: Callable[[Any], Array], items: Any, like: Array) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _sum_in_place(function: Callable[..., Array], shared: Any, arrays: tuple[Array, ...]) -> Array:
     def term(start: Array) -> Array:
-        _, fresh, chunks = _chunk_at(start, arrays)
+        begin = jnp.minimum(start, arrays[0].size - CHUNK)  # the last chunk overlaps the one before
+        fresh = jnp.arange(CHUNK, dtype=start.dtype) >= start - begin
+        chunks = (
+            lax.dynamic_slice(a, [begin], [CHUNK], allow_negative_indices=False) for a in arrays
+        )
         return function(shared, *(jnp.where(fresh, a, jnp.zeros_like(a)) for a in chunks))
 
     return _accumulate(term, jnp.arange(0, arrays[0].size, CHUNK), arrays[0])
@@ -69,32 +65,6 @@ def _sum_jvp(function: Callable[..., Array], primals: Any, tangents: Any) -> tup
         return _accumulate(term, _chunks(arrays), arrays[0])
 
     return jax.jvp(sum_of_copies, primals, tangents)
-
-
-def _map_and_sum(function: Callable[..., Any], shared: Any, arrays: tuple[Array, ...]) -> Any:
-    rows, terms = function(shared, *arrays)
-    return rows, [term.sum() for term in terms]
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def map_and_sum(function: Callable[..., Any], shared: Any, arrays: tuple[Array, ...]) -> Any:
-    """For `function(shared, *arrays) = (rows, terms)`, point by point: the rows and terms' sums."""
-    if len(arrays[0]) <= 16 * CHUNK:
-        return _map_and_sum(function, shared, arrays)
-
-    def fill(table: Array, start: Array) -> tuple[Array, list[Array]]:
-        begin, fresh, chunks = _chunk_at(start, arrays)
-        rows, terms = function(shared, *chunks)
-        table = lax.dynamic_update_slice_in_dim(table, rows, begin, 0, allow_negative_indices=False)
-        return table, [jnp.where(fresh, term, 0).sum() for term in terms]
-
-    rows = jax.eval_shape(function, shared, *arrays)[0]
-    empty = jnp.zeros_like(arrays[0], rows.dtype, shape=rows.shape)
-    table, totals = lax.scan(fill, empty, jnp.arange(0, len(arrays[0]), CHUNK))
-    return table, [total.sum() for total in totals]
-
-
-map_and_sum.defjvp(lambda function, *pairs: jax.jvp(partial(_map_and_sum, function), *pairs))
 
 
 def sum_per_piece(piece: Array, rows: Array, count: int) -> Array:

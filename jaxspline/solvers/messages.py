@@ -3,7 +3,7 @@
 The value f and slope s of the curve form a chain along x. A message is the least cost of all
 that lies to one side of a point, as a function of f and s there. Kept in the factored form
 
-    (f + lever * s - mean)**2 / variance + precision * (s - slope)**2
+    (f + lever * s - mean)**2 / variance + precision * s**2 - 2 * pull * s
 
 its variance and precision are built from sums of positive terms, and nothing is ever divided by
 a gap. So ties, near-ties, any weights and any lam need no special case, even in float32.
@@ -21,11 +21,16 @@ class Message(NamedTuple):
     lever: Array
     mean: Array
     precision: Array
-    slope: Array
+    pull: Array
 
     def mirrored(self) -> "Message":
         """The same cost with x running the other way."""
-        return self._replace(lever=-self.lever, slope=-self.slope)
+        return self._replace(lever=-self.lever, pull=-self.pull)
+
+    @property
+    def slope(self) -> Array:
+        """The s of least cost."""
+        return self.pull * slope_variance(self.precision)
 
     @property
     def value(self) -> Array:
@@ -75,7 +80,7 @@ def advance(message: Message, gap: Array, diffusion: Array) -> tuple[Message, Ar
 
     Also returns the fraction by which the determinant of its covariance grows.
     """
-    variance, lever, mean, precision, slope = message
+    variance, lever, mean, precision, pull = message
     bend, middle = diffusion * gap, lever - gap / 2
     loosening = precision * bend
     kept = reciprocal(1 + loosening)
@@ -83,29 +88,28 @@ def advance(message: Message, gap: Array, diffusion: Array) -> tuple[Message, Ar
     moved = Message(
         variance + added,
         middle * kept - gap / 2,
-        mean - (loosening * kept) * middle * slope,
+        mean - (bend * kept) * middle * pull,
         precision * kept,
-        slope,
+        pull * kept,
     )
     return moved, loosening + (1 + loosening) * (added * reciprocal(variance))
 
 
 def observe(message: Message, y: Array, noise: Array) -> tuple[Message, Array]:
     """Add the cost `(f - y)**2 / noise`. Also returns how much the least cost rises."""
-    variance, lever, mean, precision, slope = message
+    variance, lever, mean, precision, pull = message
     weight = reciprocal(variance + noise)
-    kept, miss, pull = noise * weight, mean - y, weight * lever
-    sharper = precision + pull * lever
-    inverse = slope_variance(sharper)
+    kept, miss, torque = noise * weight, mean - y, weight * lever
+    sharper = precision + torque * lever
     seen = Message(
         _in_parallel(variance, noise, weight),
         lever * kept,
         mean - (variance * weight) * miss,
         sharper,
-        (precision * slope + pull * miss) * inverse,
+        pull + torque * miss,
     )
-    unexplained = jnp.where(informative(sharper), precision * inverse, 1)
-    surprise = miss - lever * slope
+    unexplained = jnp.where(informative(sharper), precision * slope_variance(sharper), 1)
+    surprise = miss - lever * message.slope
     return seen, (weight * unexplained * surprise) * surprise
 
 
@@ -115,14 +119,13 @@ def join(left: Message, right: Message) -> Message:
     of_left, of_right = right.variance * weight, left.variance * weight
     arm = left.lever - right.lever
     precision = left.precision + right.precision + weight * arm * arm
-    pull = weight * arm * (left.mean - right.mean)
-    pull += left.precision * left.slope + right.precision * right.slope
+    pull = left.pull + right.pull + weight * arm * (left.mean - right.mean)
     return Message(
         _in_parallel(left.variance, right.variance, weight),
         of_left * left.lever + of_right * right.lever,
         of_left * left.mean + of_right * right.mean,
         precision,
-        pull * slope_variance(precision),
+        pull,
     )
 
 
@@ -130,7 +133,7 @@ def bending(left: Message, right: Message, slope: Array) -> tuple[Array, Array]:
     """f'' and f''' just right of the point where the messages meet, over the diffusion."""
     miss = (left.mean - right.mean) - (left.lever - right.lever) * slope
     force = miss * reciprocal(left.variance + right.variance)
-    return -(right.lever * force + right.precision * (slope - right.slope)), force
+    return -(right.lever * force + (right.precision * slope - right.pull)), force
 
 
 def uncertainty(left: Message, right: Message, deriv: int, diffusion: Array) -> Array:

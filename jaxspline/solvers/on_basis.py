@@ -14,7 +14,7 @@ from jaxspline.solvers import local_fits
 from jaxspline.solvers.local_fits import Centres, Observations, Rows, Sums
 from jaxspline.solvers.penalized import Solution, System, build_system, solve
 from jaxspline.solvers.spectral import Spectrum, decompose
-from jaxspline.solvers.summary import Sizes, Summary, Survey
+from jaxspline.solvers.summary import ROUNDING, Sizes, Summary, Survey
 from jaxspline.solvers.variance import Variance
 from jaxspline.support.arrays import epsilon, frozen
 
@@ -61,7 +61,9 @@ class BasisSolver(NamedTuple):
     def sizes(self) -> Sizes:
         system = self.system
         weight = system.rank * jnp.exp(system.log_weight)
-        return Sizes(system.n, system.least_df, system.rank, weight * (4 * epsilon(weight)) ** 2)
+        return Sizes(
+            system.n, system.least_df, system.rank, weight * (ROUNDING * epsilon(weight)) ** 2
+        )
 
     def solve(self, log_lam: Array) -> Solution:
         return self.spectrum.solve(log_lam) if self.spectrum else solve(self.system, log_lam)

@@ -2,25 +2,32 @@
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxspline.polynomial.sums import map_and_sum
+from jaxspline.polynomial.sums import CHUNK
 from jaxspline.solvers import messages
 from jaxspline.solvers.messages import Message, advance, join, observe
-from jaxspline.solvers.summary import Sizes, Summary, Survey
-from jaxspline.solvers.sweeps import Chain, likelihood_sweep, sweep
+from jaxspline.solvers.summary import ROUNDING, Sizes, Summary, Survey
+from jaxspline.solvers.sweeps import Chain, blank, likelihood_sweep, sweep
 from jaxspline.support.arrays import divide, epsilon, frozen, stored, take
+
+
+def _own_noise(weights: Array, noise: Array) -> Array:
+    weights, vague = weights.astype(noise.dtype), messages.vague(noise)
+    present = weights * vague > noise
+    return jnp.where(present, noise * messages.reciprocal(jnp.where(present, weights, 1)), vague)
 
 
 class Sites(NamedTuple):
     """Where the observations lie, in order. An absent one has weight zero and adds no gap."""
 
-    # With a zero at each end.
+    # From each site to the next, and zero after the last.
     gaps: Array
+    # Booleans if all are equal.
     weights: Array
     # The lam at which the curve bends on the scale of a typical gap.
     log_balance: Array
@@ -37,12 +44,6 @@ class Sites(NamedTuple):
         log_total = jnp.logaddexp(log_lam, self.log_balance)
         return jnp.exp(log_lam - log_total), jnp.exp(-log_total)
 
-    def chain(self, y: Array, noise: Array, diffusion: Array) -> Chain:
-        vague = messages.vague(y)
-        present = self.weights * vague > noise
-        own = noise * messages.reciprocal(jnp.where(present, self.weights, 1))
-        return Chain(self.gaps, y, jnp.where(present, own, vague), diffusion)
-
     def variance(
         self, log_lam: Array, piece: Array, before: Array, after: Array, deriv: int
     ) -> Array:
@@ -56,12 +57,14 @@ class Sites(NamedTuple):
         wander = jnp.where((piece == 0) | (piece == count), 0, diffusion)
 
         def of_chain(noise: Array) -> Array:
-            chain = self.chain(jnp.zeros_like(self.weights), noise, diffusion)
+            own = _own_noise(self.weights, noise)
             sides = []
             for site, gap, reverse in ((piece - 1, before, False), (piece, after, True)):
                 index = jnp.clip(site, 0, count - 1)
-                message = Message(*jnp.unstack(take(sweep(chain, reverse), index), axis=-1))
-                seen = observe(message, jnp.zeros_like(gap), take(chain.noise, index))[0]
+                gaps = jnp.roll(self.gaps, 1) if reverse else self.gaps
+                rows = sweep(blank(noise), Chain(0 * gaps, own, gaps), diffusion, reverse)[1]
+                message = Message(*jnp.unstack(take(rows, index), axis=-1))
+                seen = observe(message, jnp.zeros_like(gap), take(own, index))[0]
                 seen = jax.tree.map(partial(jnp.where, site == index), seen, messages.nothing(gap))
                 sides.append(advance(seen, gap, wander)[0])
             return messages.uncertainty(sides[0], sides[1].mirrored(), deriv, wander)
@@ -88,7 +91,7 @@ class Smoother(NamedTuple):
 
     @staticmethod
     def of(gaps: Array, y: Array, weights: Array) -> "Smoother":
-        """From sorted observations, the gaps between them and weights of at most about one."""
+        """From sorted observations, the gap after each and weights of at most about one."""
 
         def count(where: Array) -> Array:
             return where.sum(dtype=jnp.int32).astype(y.dtype)
@@ -102,8 +105,8 @@ class Smoother(NamedTuple):
         log_gap = divide(logs(gaps).sum(), spans)
         scatter = jnp.sqrt(jnp.maximum(divide((logs(gaps) ** 2).sum(), spans) - log_gap**2, 0))
         log_balance = log_weight - 3 * jnp.log(jnp.maximum(spans, 1))
-        sites = Sites(jnp.pad(gaps, 1), weights.astype(y.dtype), log_balance)
-        rounding = n * jnp.exp(log_weight + jnp.zeros_like(n)) * (4 * epsilon(y)) ** 2
+        sites = Sites(gaps, weights, log_balance)
+        rounding = n * jnp.exp(log_weight + jnp.zeros_like(n)) * (ROUNDING * epsilon(y)) ** 2
         sizes = Sizes(n, jnp.minimum(spans + 1, 2), spans + 1, rounding)
         # Ties leave something to estimate the noise from, however small lam is.
         margin = jnp.where(n > spans + 1, math.log(1e-7), math.log(1e-4))
@@ -114,17 +117,38 @@ class Smoother(NamedTuple):
 
     def solve(self, log_lam: Array) -> Smoothed:
         noise, diffusion = self.sites.scales(log_lam)
-        chain = self.sites.chain(self.y, noise, diffusion)
-        before, after = sweep(chain, False), sweep(chain, True)
-        columns = (before, after, self.y, chain.noise, self.sites.weights, chain.gaps[1:])
-        cubics, totals = map_and_sum(_meet, diffusion, columns)
+        size = self.y.size
+
+        def forward(state: Array, chunk: Any) -> tuple[Array, Array]:
+            y, weights, gaps = chunk
+            return sweep(state, Chain(y, _own_noise(weights, noise), gaps), diffusion, False)
+
+        def backward(state: Array, chunk: Any) -> tuple[Array, Any]:
+            lefts, y, weights, gaps = chunk
+            own = _own_noise(weights, noise)
+            # The state arrives from the next chunk's first site, and has one gap left to cross.
+            state = jnp.stack(advance(Message(*state), gaps[-1], diffusion)[0])
+            state, rights = sweep(state, Chain(y, own, jnp.pad(gaps[:-1], (1, 0))), diffusion, True)
+            return state, _meet(diffusion, lefts, rights, y, own, weights.astype(y.dtype), gaps)
+
+        columns: Any = (self.y, self.sites.weights, self.sites.gaps)
+        if size <= 4 * CHUNK:
+            end, lefts = forward(blank(noise), columns)
+            cubics, totals = backward(blank(noise), (lefts, *columns))[1]
+        else:  # in chunks, all but the left messages stay in the cache
+            columns = [jnp.pad(part, (0, -size % CHUNK)).reshape(-1, CHUNK) for part in columns]
+            end, lefts = lax.scan(jax.checkpoint(forward), blank(noise), columns)
+            items = (lefts, *columns)
+            cubics, totals = lax.scan(jax.checkpoint(backward), blank(noise), items, reverse=True)[
+                1
+            ]
+            cubics, totals = cubics.reshape(-1, 4)[:size], [total.sum() for total in totals]
         rss, roughness, df, residual_df, log_growth, leave_one_out = totals
 
-        last = observe(Message(*before[-1]), self.y[-1], chain.noise[-1])[0]
         # Below the floor, each direction that the data determine goes on adding to the determinant.
         floor, free = self.sites.log_range()[0], self.sizes.most_df - self.sizes.least_df
         shortfall = jnp.where((log_lam < floor) & (free > 0), floor - log_lam, 0)
-        log_det = log_growth + _log_information(last, noise) + free * shortfall
+        log_det = log_growth + _log_information(Message(*end), noise) + free * shortfall
         summary = Summary(rss, noise * roughness, df, residual_df, log_det)
         return Smoothed(cubics, summary, leave_one_out)
 
@@ -144,7 +168,7 @@ class Smoother(NamedTuple):
 
     def log_flattest(self) -> Array:
         """Above this lam the curve is all but a line."""
-        return frozen(jnp.log(10 * jnp.maximum(self.sites.weights.sum(), 1)))
+        return frozen(jnp.log(10 * jnp.maximum(self.sites.weights.astype(self.y.dtype).sum(), 1)))
 
     def survey(self, likelihood: bool) -> Survey:
         """One sweep with a vector lane for each lam, which stores nothing.
@@ -153,27 +177,36 @@ class Smoother(NamedTuple):
         The rest comes from neighbouring lanes: rss = d(Q / lam) / d(1 / lam), and df less its
         least value is -d(log_det) / d(log lam).
         """
-        lanes = 24 if self.y.size > 50_000 else 32 if likelihood else 48
-        grid = jnp.linspace(self.log_roughest, self.log_flattest(), lanes)
+        size = self.y.size
+        lanes = 64 if size <= 500 else 24 if size > 50_000 else 32 if likelihood else 40
+        lo, hi = self.log_roughest, self.log_flattest()
+        margin = 0 if likelihood else (hi - lo) / (lanes - 2)  # the quotients lose the end lanes
+        grid = jnp.linspace(lo - margin, hi + margin, lanes)
         noise, diffusion = self.sites.scales(grid)
-        one = jnp.ones_like(grid[0])
-        last, cost, growth = likelihood_sweep(self.sites.chain(self.y, one, diffusion), noise)
+        chain = Chain(
+            self.y, _own_noise(self.sites.weights, jnp.ones_like(grid[0])), self.sites.gaps
+        )
+        last, cost, growth = likelihood_sweep(chain, noise, diffusion)
         cost, log_det = noise * cost, growth + _log_information(last, noise)
         if likelihood:
             unknown = jnp.full_like(cost, jnp.nan)
             return Survey(grid, Summary(cost, jnp.zeros_like(cost), unknown, unknown, log_det))
         step = grid[1] - grid[0]
-        rss = jnp.maximum(cost[:-1] - jnp.diff(cost) / jnp.expm1(step), 0)
-        df = self.sizes.least_df - jnp.diff(log_det) / step
-        # The quotient overstates n - df near interpolation, by as much as it does a pure power.
-        excess = jnp.sinh(step / 2) / (step / 2)
-        short = self.sizes.most_df - df
-        nearness = jnp.clip(
-            jnp.asarray(jnp.gradient(jnp.log(jnp.maximum(short, epsilon(df))))) / step, 0, 1
-        )
-        df += short * (1 - excess ** -(nearness**2))
+
+        def across(apart: int) -> Array:
+            """Difference quotients about the middle of each step, from lanes this far apart."""
+            low, high = (
+                slice((3 - apart) // 2, lanes - (3 + apart) // 2),
+                slice((3 + apart) // 2, lanes - (3 - apart) // 2),
+            )
+            rss = cost[low] - (cost[high] - cost[low]) / jnp.expm1(apart * step)
+            return jnp.stack([rss, (log_det[low] - log_det[high]) / (apart * step)])
+
+        near = across(1)
+        rss, df = near + (near - across(3)) / 8  # Richardson's extrapolation
+        rss, df = jnp.maximum(rss, jnp.maximum(near[0] / 2, 0)), df + self.sizes.least_df
         unknown = jnp.full_like(df, jnp.nan)
-        return Survey(grid[:-1] + step / 2, Summary(rss, unknown, df, self.sizes.n - df, unknown))
+        return Survey(grid[1:-2] + step / 2, Summary(rss, unknown, df, self.sizes.n - df, unknown))
 
 
 def _meet(
@@ -185,7 +218,7 @@ def _meet(
     weights: Array,
     gaps: Array,
 ) -> tuple[Array, list[Array]]:
-    """Join the two sweeps at each site: its cubic, and its terms of the statistics."""
+    """Join the two sweeps at each site: their cubics, and the sums behind the statistics."""
     before, after = Message(*stored(lefts.T)), Message(*stored(rights.T)).mirrored()
     seen = observe(before, y, noise)[0]
     both = join(seen, after)
@@ -204,14 +237,8 @@ def _meet(
     slack = jnp.where(present, noise, 0) * precision * share
     deleted = weights * jnp.where(present, y - others.value, 0) ** 2
     log_growth = jnp.log1p(advance(seen, gaps, diffusion)[1])
-    return jnp.stack(cubics, -1), [
-        deleted * slack**2,
-        roughness,
-        leverage,
-        slack,
-        log_growth,
-        deleted,
-    ]
+    terms = [deleted * slack**2, roughness, leverage, slack, log_growth, deleted]
+    return jnp.stack(cubics, -1), [term.sum() for term in terms]
 
 
 def _log_information(last: Message, noise: Array) -> Array:

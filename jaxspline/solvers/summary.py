@@ -4,6 +4,9 @@ from typing import NamedTuple, Protocol
 
 from jax import Array
 
+# Residuals of this many epsilons, on y of size one, may be rounding error.
+ROUNDING = 32
+
 
 class Summary(NamedTuple):
     """A penalized least-squares fit at one lam, in the solver's unit-free scale."""

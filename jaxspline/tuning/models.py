@@ -137,7 +137,9 @@ class Smoothing(Pytree):
 
         def predict(log_lam: Array) -> Array:
             def without(fold: Array) -> Array:
-                weights = jnp.where(held_out.fold == fold, 0, solver.sites.weights)
+                weights = jnp.where(
+                    held_out.fold == fold, jnp.zeros_like(sample.weights), sample.weights
+                )
                 rest = solver._replace(sites=solver.sites._replace(weights=weights))
                 return jnp.where(held_out.fold == fold, rest.solve(log_lam).cubics[:, 0], 0)
 

@@ -178,8 +178,9 @@ def descend(
     import optax  # takes a tenth of a second, and only tuning needs it
 
     if optimizer is None:
+        # A short memory keeps the steps long as a valley flattens.
         schedule = optax.cosine_decay_schedule(0.1, steps, alpha=0.01)
-        optimizer = optax.adam(schedule, b1=0.8, b2=0.95, eps=1e-12)
+        optimizer = optax.adam(schedule, b1=0.7, b2=0.8, eps=1e-12)
     optimizer = optax.with_extra_args_support(optimizer)
 
     def step(state: Any, first: Array) -> tuple[Any, tuple[Array, Any]]:

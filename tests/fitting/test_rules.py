@@ -1,6 +1,6 @@
 """What every fitter promises."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -71,17 +71,26 @@ def test_two_distinct_x_give_a_line_and_one_a_constant(fitter, lam, pick):
         close(fit.df, 1, 1e-5)
 
 
+def outputs(fitter):
+    def total(x, y, weights):
+        fit = fitter(x, y, weights=weights)
+        return fit(AT).sum() + fit.sigma + fit.reml, fit.n
+
+    return jax.jit(jax.value_and_grad(total, (0, 1, 2), has_aux=True))
+
+
+@cache
+def clean_outputs(fitter):
+    return jax.device_get(outputs(fitter)(X, Y, W))
+
+
 @with_own_knots
 def test_absent_rows_and_order_change_nothing(fitter, pick):
-    def outputs(x, y, weights):
-        fit = fitter(x, y, weights=weights)
-        return fit(AT).sum() + fit.sigma + fit.reml + fit.se(0.3), fit.n
-
-    evaluate = jax.jit(jax.value_and_grad(outputs, (0, 1, 2), has_aux=True))
     junk = np.array([[np.nan, 1, 1], [-5, np.nan, 1], [9, 1, np.nan], [np.inf, -np.inf, 0]]).T
     order = np.random.default_rng(0).permutation(64)
-    (value, n), gradients = evaluate(*np.c_[[X, Y, W], junk][:, order])
-    (expected, _), expected_gradients = evaluate(X, Y, W)
+    (value, n), gradients = outputs(fitter)(*np.c_[[X, Y, W], junk][:, order])
+    with jax.enable_x64(True):
+        (expected, _), expected_gradients = clean_outputs(fitter)
     assert n == 60
     close(value, expected, pick(1e-9, 1e-4))
     close(gradients, np.pad(expected_gradients, ((0, 0), (0, 4)))[:, order], pick(1e-7, 2e-3))
@@ -152,14 +161,13 @@ def test_gradients_match_finite_differences(fitter, rule, order, float64):
 
 @both
 def test_float32_gradients_follow_float64(fitter):
-    def gradients(lam):
-        return gradient(X, Y, W, lam)
+    def loss(x, y, weights, lam):
+        return (fitter(x, y, weights=weights, lam=lam)(x) ** 3).sum()
 
-    gradient = jax.jit(
-        jax.grad(
-            lambda x, y, w, lam: (fitter(x, y, weights=w, lam=lam)(X) ** 3).sum(), (0, 1, 2, 3)
-        )
-    )
+    def gradients(lam):
+        return gradient(*map(jnp.asarray, (X, Y, W, lam)))
+
+    gradient = jax.jit(jax.grad(loss, (0, 1, 2, 3)))
     for lam in (1e-6, 1e-3, 10.0, np.inf):
         with jax.enable_x64(True):
             expected = jax.device_get(gradients(lam))

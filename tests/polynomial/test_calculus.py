@@ -70,7 +70,9 @@ def test_roots_and_extrema_equal_scipys(degree, pick):
     turns = turns[(turns > 0) & (turns < 1)]
     close(found(extrema.x), turns, pick(1e-12, 1e-5))
     close(found(extrema.value), theirs(turns), pick(1e-12, 1e-5))
-    assert (extrema.kind[: len(turns)] == np.sign(theirs(turns) - theirs(turns + 1e-4))).all()
+    assert (
+        np.asarray(extrema.kind)[: len(turns)] == np.sign(theirs(turns) - theirs(turns + 1e-4))
+    ).all()
 
 
 def test_awkward_roots_count_once(pick):

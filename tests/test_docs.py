@@ -1,0 +1,61 @@
+"""Every docstring example, code block and example program runs."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import matplotlib
+import numpy as np
+import pytest
+
+import jaxspline as js
+
+ROOT = Path(__file__).parent.parent
+MODULES = [module.name for module in pkgutil.walk_packages(js.__path__, "jaxspline.")]
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text(encoding="utf-8")
+]
+
+
+@pytest.fixture(autouse=True)
+def _as_users_run_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    matplotlib.use("Agg")
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def test_docstring_examples():
+    names = {"js": js, "np": np, "jax": jax}
+    results = [
+        doctest.testmod(importlib.import_module(name), globs=dict(names)) for name in MODULES
+    ]
+    assert sum(result.attempted for result in results) > 20
+    assert not any(result.failed for result in results)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_blocks(page):
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+        exec(block, names)
+    assert "js" in names
+
+
+def test_the_motorcycle_example(tmp_path):
+    names = runpy.run_path(str(ROOT / "examples/motorcycle.py"))
+    assert names["tuned"].loss < names["history"].loss[0]
+    assert names["resampled"].ok.sum() == 1000
+    assert (tmp_path / "motorcycle.png").exists()
+
+
+def test_the_wage_example(tmp_path):
+    names = runpy.run_path(str(ROOT / "examples/wage.py"))
+    assert [round(float(fit.df)) for fit in names["fits"].values()][:4] == [5, 4, 7, 5]
+    assert (tmp_path / "wage.png").exists()
