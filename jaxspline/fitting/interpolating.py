@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxspline.fitting.data import Columns, Data, Sample, clean
+from jaxspline.fitting.data import Columns, Data, clean
 from jaxspline.fitting.fit import raise_if_failed
-from jaxspline.fitting.sites import from_sites, gaps_after, in_order, x_unit
+from jaxspline.fitting.sites import from_sites, gaps_after
 from jaxspline.polynomial.curve import PiecewisePolynomial, from_pieces
 from jaxspline.solvers.interpolation import curvatures
 from jaxspline.support.arrays import (
@@ -17,16 +17,15 @@ from jaxspline.support.arrays import (
     divide,
     epsilon,
     frozen,
-    frozen_unless,
     nan_unless,
     only_if,
     take,
 )
-from jaxspline.support.batching import batch_shape, map_batch
+from jaxspline.support.batching import batch_shape, map_batch_in_groups
 from jaxspline.support.checks import one_of, whole_number
 from jaxspline.support.host import ArrayLike, cast, read
 from jaxspline.support.origin import Origin
-from jaxspline.support.sorting import host_order
+from jaxspline.support.sorting import device_order, host_order
 from jaxspline.support.status import Status, first_fault
 
 ENDS = ("natural", "not-a-knot", "clamped", "periodic")
@@ -86,63 +85,68 @@ def _interpolate_batch(
     degree: int,
     ends: str,
 ) -> tuple[PiecewisePolynomial, Array]:
-    def one(origin: Origin, order: Array | None, left: Array, right: Array, *data: Any) -> Any:
-        sample = in_order(clean(Data(*data), origin), order)
-        return _interpolate(origin, sample, jnp.stack([left, right]), degree, ends)
+    def one(origin: Origin, left: Array, right: Array, *data: Any) -> Any:
+        return _interpolate(origin, order, Data(*data), jnp.stack([left, right]), degree, ends)
 
     origin, data, left, right = common_precision((origin, data, left, right))
-    rows = data.x.shape[:-1]
-    own = [(origin, rows), (order, () if order is None else rows)]
-    return map_batch(one, *own, (left, left.shape), (right, right.shape), *data.arguments())
+    own = [(origin, data.x.shape[:-1]), (left, left.shape), (right, right.shape)]
+    return map_batch_in_groups(one, data.y.shape[-1], *own, *data.arguments())
 
 
-def _distinct(sample: Sample) -> tuple[Array, Array, Array, Array]:
-    """x and y at each distinct x, padded with the last; its index; whether ties agree."""
-    x, y, present = sample.x, sample.y, sample.present
-    position = jnp.arange(x.size, dtype=jnp.int32)
-    new = jnp.pad(x[1:] > x[:-1], (1, 0)) | (position == present.argmax().astype(jnp.int32))
-    last = new.sum(dtype=jnp.int32) - 1
+def _distinct_rows(origin: Origin, order: Array | None, data: Data) -> tuple[Array, Array, Array]:
+    """A row for each distinct x, in order and padded with the last; that one's place; a status."""
+    sample = clean(data, origin)
+    order = device_order(sample.x, sample.present) if order is None else order
+    x, y, present = (take(column, order) for column in (sample.x, sample.y, sample.present))
+    before = jnp.pad(
+        lax.cummax(jnp.where(present, x, -jnp.inf))[:-1], (1, 0), constant_values=-jnp.inf
+    )
+    new = present & (x > before)
+    source = jnp.nonzero(new, size=x.size)[0].astype(jnp.int32)
+    run = jnp.maximum(jnp.cumsum(new, dtype=jnp.int32) - 1, 0)
+    agree = (_same(take(y, take(source, run)), y, 1) | ~present).all()
+    status = first_fault((sample.status != 0, sample.status), (~agree, Status.CONFLICTING_DATA))
+    padded = take(source, jnp.minimum(jnp.arange(x.size, dtype=jnp.int32), run[-1]))
+    return take(order, padded), run[-1], status
 
-    def compact() -> tuple[Array, Array]:
-        source = jnp.nonzero(new, size=x.size)[0].astype(jnp.int32)
-        run = jnp.maximum(jnp.cumsum(new, dtype=jnp.int32) - 1, 0)
-        agree = _same(take(frozen(y), take(source, run)), frozen(y)) | ~present
-        return take(source, jnp.minimum(position, last)), agree.all()
 
-    source, agree = only_if(last < x.size - 1, compact, (position, jnp.asarray(True)))
-    return take(x, source), take(y, source), last, agree
-
-
-def _same(first: Array, second: Array) -> Array:
-    """Equal but for rounding, as sin(0) and sin(2 pi) are. The values are of size one."""
-    return abs(first - second) <= 64 * epsilon(first)
+def _same(first: Array, second: Array, size: Array | float) -> Array:
+    """Equal but for rounding, as sin(0) and sin(2 pi) are."""
+    return abs(first - second) <= 64 * epsilon(first) * size
 
 
 def _interpolate(
-    origin: Origin, sample: Sample, slopes: Array, degree: int, ends: str
+    origin: Origin, order: Array | None, data: Data, slopes: Array, degree: int, ends: str
 ) -> tuple[PiecewisePolynomial, Array]:
-    x, y, last, agree = _distinct(sample)
+    x, y = origin.offsets(data.x), data.y
+    tidy = (
+        jnp.isfinite(x) & jnp.isfinite(y) & (x > jnp.pad(x[:-1], (1, 0), constant_values=-jnp.inf))
+    ).all()
+    as_given = (jnp.arange(x.size, dtype=jnp.int32), jnp.int32(x.size - 1), jnp.int32(Status.OK))
+    rows, last, status = only_if(
+        ~tidy, partial(_distinct_rows, origin, order, frozen(data)), as_given
+    )
+    x, y = take(x, rows), take(y, rows)
     status = first_fault(
-        (sample.status != 0, sample.status),
-        (~agree, Status.CONFLICTING_DATA),
-        (ends == "periodic" and ~_same(y[0], y[-1]), Status.NOT_PERIODIC),
+        (status != 0, status),
+        (ends == "periodic" and ~_same(y[0], y[-1], abs(y).max()), Status.NOT_PERIODIC),
         (~jnp.isfinite(slopes).all(), Status.BAD_SLOPES),
     )
-    x, y, slopes = frozen_unless(status == 0, (x, y, slopes))
-    unit, y_scale = x_unit(sample), sample.units.y_scale
+    x, y, slopes = (jnp.where(status == 0, part, 0) for part in (x, y, slopes))
+    unit = frozen(jnp.where(x[-1] > x[0], x[-1] - x[0], 1))
     gaps = gaps_after(x, unit)
     per_gap = divide(1.0, gaps)
     slope = jnp.pad(jnp.diff(y), (0, 1)) * per_gap
     terms, end_slope = [y, slope], slope[jnp.maximum(last - 1, 0)]
     if degree == 3:
-        bend = curvatures(gaps, slope, last, ends, slopes * (unit / y_scale))
+        bend = curvatures(gaps, slope, last, ends, slopes * unit)
         change = jnp.pad(jnp.diff(bend), (0, 1))
         terms = [y, slope - gaps * (bend / 2 + change / 6), bend / 2, change * per_gap / 6]
         before = jnp.maximum(last - 1, 0)
         end_slope += gaps[before] * (bend[before] + 2 * bend[last]) / 6
     terms[1] = jnp.where(gaps > 0, terms[1], end_slope)
-    table = nan_unless(status == 0, jnp.stack(terms, axis=-1) * y_scale)
+    table = nan_unless(status == 0, jnp.stack(terms, axis=-1))
     pieces = from_sites(x, table, unit)
     if ends == "periodic":
         pieces = pieces._replace(drift=jnp.zeros(1, y.dtype))
-    return from_pieces(pieces, origin, sample.units.level), status
+    return from_pieces(pieces, origin, data.level), status

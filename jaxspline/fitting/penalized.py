@@ -26,7 +26,7 @@ from jaxspline.support.arrays import (
     nan_unless,
     take,
 )
-from jaxspline.support.batching import batch_shape, map_batch
+from jaxspline.support.batching import batch_shape, map_batch_in_groups
 from jaxspline.support.host import ArrayLike
 from jaxspline.support.status import Status, first_fault
 
@@ -137,7 +137,8 @@ def fit_batch(basis: Basis, data: Data, smoothness: Smoothness, penalty: Penalty
 
     basis, data, smoothness = common_precision((basis, data, smoothness))
     shared = [(basis, basis.batch_shape), (smoothness, smoothness.shape)]
-    return map_batch(one, *shared, *data.arguments())
+    points = max(data.y.shape[-1], basis.size**2 // 8)
+    return map_batch_in_groups(one, points, *shared, *data.arguments())
 
 
 def fit_on_basis(

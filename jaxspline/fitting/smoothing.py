@@ -20,7 +20,7 @@ from jaxspline.support.arrays import (
     nan_unless,
     take,
 )
-from jaxspline.support.batching import batch_shape, map_batch
+from jaxspline.support.batching import batch_shape, map_batch_in_groups
 from jaxspline.support.host import ArrayLike
 from jaxspline.support.origin import Origin
 from jaxspline.support.sorting import host_order
@@ -59,14 +59,13 @@ def smoothing_spline(
 
 @jax.jit
 def _fit_batch(origin: Origin, order: Array | None, data: Data, smoothness: Smoothness) -> Fit:
-    def one(origin: Origin, order: Array | None, smoothness: Smoothness, *data: Any) -> Fit:
+    def one(origin: Origin, smoothness: Smoothness, *data: Any) -> Fit:
         sample = in_order(clean(Data(*data), origin), order)
         return smooth(origin, sample, smoothness, smoothness.lam_status())
 
     origin, data, smoothness = common_precision((origin, data, smoothness))
-    rows = data.x.shape[:-1]
-    own = [(origin, rows), (order, () if order is None else rows), (smoothness, smoothness.shape)]
-    return map_batch(one, *own, *data.arguments())
+    own = [(origin, data.x.shape[:-1]), (smoothness, smoothness.shape)]
+    return map_batch_in_groups(one, data.y.shape[-1], *own, *data.arguments())
 
 
 def log_lam_unit(sample: Sample) -> Array:

@@ -61,16 +61,24 @@ def take(table: Array, index: Array) -> Array:
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def only_if(needed: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
-    """`compute()` where needed, for work that is rare and is not differentiated.
+@jax.custom_batching.custom_vmap
+def _for_any_curve(flag: Array) -> Array:
+    return flag
 
-    Under `vmap` a `cond` always runs both branches. A loop runs only if some curve needs it.
+
+_for_any_curve.def_vmap(lambda size, batched, flags: (_for_any_curve(flags.any(axis=0)), False))
+
+
+def only_if(needed: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+    """`compute()` where needed, for work that is rare.
+
+    Under `vmap` a plain `cond` always runs both branches. This runs only if a curve needs it.
     """
 
-    def once(state: tuple[Array, Tree]) -> tuple[Array, Tree]:
-        return jnp.zeros_like(state[0]), compute()
+    def where_needed() -> Tree:
+        return jax.tree.map(partial(jnp.where, needed), compute(), otherwise)
 
-    return lax.while_loop(lambda state: state[0], once, (needed, otherwise))[1]
+    return lax.cond(_for_any_curve(needed), where_needed, lambda: otherwise)
 
 
 @jax.custom_jvp

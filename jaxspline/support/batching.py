@@ -1,13 +1,16 @@
 """Run a function of one curve over leading axes that broadcast."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax import lax
 
 Shape = tuple[int, ...]
 Result = TypeVar("Result")
+GROUP_POINTS = 65536
 
 
 def batch_shape(**shapes: Shape) -> Shape:
@@ -39,6 +42,41 @@ def map_batch(function: Callable[..., Result], *arguments: tuple[Any, Shape]) ->
         return map_batch(function, *zip(trees, inner_shapes, strict=True))
 
     return jax.vmap(inner, in_axes=axes)(*trees)
+
+
+def map_batch_in_groups(
+    function: Callable[..., Result], points: int, *arguments: tuple[Any, Shape]
+) -> Result:
+    """`map_batch` for curves of this many points, a cache-sized group at a time."""
+    batch = np.broadcast_shapes(*(shape for _, shape in arguments))
+    most = max(GROUP_POINTS // max(points * math.prod(batch[1:]), 1), 1)
+    if not batch or batch[0] <= 2 * most:
+        return map_batch(function, *arguments)
+    varies = [len(shape) == len(batch) and shape[0] == batch[0] for _, shape in arguments]
+
+    def one_row(own: list[Any]) -> Result:
+        rows = zip(own, varies, arguments, strict=True)
+        return map_batch(
+            function,
+            *(
+                (row, pair[1][1:]) if v else _without_axis(*pair, len(batch))
+                for row, v, pair in rows
+            ),
+        )
+
+    # A remainder is compiled separately, so an even split is worth a smaller group.
+    size = next((size for size in range(most, most // 2, -1) if batch[0] % size == 0), most)
+    own = [tree if v else None for (tree, _), v in zip(arguments, varies, strict=True)]
+    return lax.map(one_row, own, batch_size=size)
+
+
+def _without_axis(tree: Any, shape: Shape, rank: int) -> tuple[Any, Shape]:
+    """An argument that is shared along the batch's first axis, as each row sees it."""
+    return (
+        (jax.tree.map(lambda leaf: leaf[0], tree), shape[1:])
+        if len(shape) == rank
+        else (tree, shape)
+    )
 
 
 def query_batch(batch: Shape, query: Shape, name: str = "x") -> Shape:

@@ -28,19 +28,20 @@ def _sort_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def host_order(x: Any) -> Any:
-    """The stable order of the last axis if NumPy can see the values at no cost, or else None."""
-    if is_traced(x) or (isinstance(x, jax.Array) and {d.platform for d in x.devices()} != {"cpu"}):
+    """The stable order of a single row if NumPy can see the values at no cost, or else None."""
+    if x.ndim > 1 or is_traced(x):
+        return None
+    if isinstance(x, jax.Array) and {device.platform for device in x.devices()} != {"cpu"}:
         return None
     x = np.asarray(x)
-    if (x[..., 1:] >= x[..., :-1]).all():
-        return np.broadcast_to(np.arange(x.shape[-1], dtype=np.int32), x.shape)
-    order = np.argsort(x, axis=-1)
-    ordered = np.take_along_axis(x, order, axis=-1)
-    tied = ordered[..., 1:] == ordered[..., :-1]
+    if (x[1:] >= x[:-1]).all():
+        return np.arange(x.size, dtype=np.int32)
+    order = np.argsort(x)
+    ordered = x[order]
+    tied = ordered[1:] == ordered[:-1]
     if tied.any():  # sorting (run, position) pairs beats NumPy's stable sort of floats
-        runs = np.cumsum(~tied, axis=-1) << 32
-        order[..., 1:] += runs
-        order = np.sort(order, axis=-1) & 0xFFFFFFFF
+        order[1:] += np.cumsum(~tied) << 32
+        order = np.sort(order) & 0xFFFFFFFF
     return order.astype(np.int32)
 
 
