@@ -26,7 +26,7 @@ from jaxspline.support.arrays import (
     take,
     with_value,
 )
-from jaxspline.support.batching import Shape, map_batch, query_batch
+from jaxspline.support.batching import Shape, map_batch, query_batch, with_queries
 from jaxspline.support.checks import whole_number
 from jaxspline.support.host import ArrayLike, Values, precision, read
 from jaxspline.support.origin import Origin, Points
@@ -66,7 +66,9 @@ class Basis(Pytree):
     def _start(self, knots: ArrayLike, degree: int, extrapolate: str) -> None:
         degree = whole_number(degree, "degree", most=MAX_DEGREE)
         values = read_knots(knots)
-        origin, offsets = Origin.split(values, precision(values))
+        origin, offsets = Origin.split(
+            values, precision(values), periodic=extrapolate == "periodic"
+        )
         offsets = offsets.copy() if isinstance(offsets, np.ndarray) else offsets
         self._set(offsets=offsets, origin=origin, degree=degree, extrapolate=extrapolate)
         if isinstance(offsets, np.ndarray) and offsets.ndim == 1 and not self._valid(np):
@@ -88,27 +90,27 @@ class Basis(Pytree):
         """
         raise NotImplementedError
 
-    def _in_bsplines(self, weights: Array) -> tuple["Basis", Array]:
+    def _in_bsplines(self, working: Array) -> tuple["Basis", Array]:
         """One curve in B-splines, plain or periodic. Those two bases give `_differentiate`."""
-        return self, weights
+        return self, working
 
-    def _differentiate(self, weights: Array) -> tuple["Basis", Array]:
+    def _differentiate(self, working: Array) -> tuple["Basis", Array]:
         raise NotImplementedError
 
     def _valid(self, xp: Any = jnp) -> Any:
         return in_order(self.offsets, xp)
 
-    # A basis whose own coefficients are ill-conditioned works with others, called weights.
+    # A basis whose own coefficients are ill-conditioned keeps working ones beside them.
 
-    def _weights_of(self, coef: Values, dtype: np.dtype) -> Values:
+    def _working_of(self, coef: Values, dtype: np.dtype) -> Values:
         return coef
 
-    def _coef_of(self, weights: Array, level: Origin) -> Any:
-        return level.restore(weights)
+    def _coef_of(self, working: Array, level: Origin) -> Any:
+        return level.restore(working)
 
-    def _in_own_terms(self, rows: Array) -> Array:
-        """Rows that act on weights, made to act on coefficients."""
-        return rows
+    def _penalty_root(self, penalty: penalties.Penalty) -> Array:
+        """Rows that act on the basis's own coefficients, in the user's units."""
+        return penalty.root(self, unit=1.0)
 
     def _local(self, x: Array, deriv: int) -> tuple[Array, Array]:
         return self._live_at(x, deriv)
@@ -164,7 +166,11 @@ class Basis(Pytree):
         return self._points(values, precision(self.offsets, values))
 
     def _points(self, x: Values, dtype: np.dtype, name: str = "x") -> Points:
-        return self.origin.locate(x, dtype, name)
+        return self.origin.locate(x, dtype, name, self._cycle)
+
+    @property
+    def _cycle(self) -> Any:
+        return self.offsets if self.periodic else None
 
     def _nearest_to(self, curve: Any) -> Any:
         from jaxspline.bases.projection import project  # which needs this module
@@ -184,9 +190,9 @@ class Basis(Pytree):
         return ok, self._replace(offsets=jnp.where(ok, self.offsets, spare))
 
     def _standardized(self, x: Array) -> Array:
-        """x in a fixed coordinate in which the knots now run from -1 to 1."""
-        lo, hi = frozen((self.offsets[0], self.offsets[-1]))
-        return 2 * (x - lo) / (hi - lo) - 1
+        """x in fixed units of half the range, from the middle knot, near which digits matter most."""
+        knots = frozen(self.offsets)
+        return 2 * (x - knots[knots.size // 2]) / (knots[-1] - knots[0])
 
     def _frame(self) -> Frame:
         """Held fixed, so that gradients reach the knots through the small table of pieces alone."""
@@ -246,11 +252,11 @@ class Basis(Pytree):
 
 def _at_points(function: Callable[[Basis, Array], Any], basis: Basis, points: Points) -> Any:
     def one(basis: Basis, points: Points) -> Any:
-        return function(basis, basis.origin.offsets(points))
+        return function(basis, basis.origin.offsets(points, basis._cycle))
 
     basis, points = common_precision((basis, points))
     batch = basis.batch_shape
-    return map_batch(one, (basis, batch), (points, query_batch(batch, points.shape)))
+    return map_batch(one, (basis, batch), *with_queries(batch, points))
 
 
 @partial(jax.jit, static_argnames="deriv")
@@ -271,7 +277,7 @@ def _dense_design(basis: Basis, points: Points, deriv: int) -> Array:
 def _penalty_matrix(basis: Basis, penalty: penalties.Penalty) -> Array:
     def one(basis: Basis) -> Array:
         ok, basis = basis._checked()
-        rows = basis._in_own_terms(penalty.root(basis, unit=1.0))
+        rows = basis._penalty_root(penalty)
         return nan_unless(ok & penalty.exists(basis), matmul(rows.T, rows))
 
     return map_batch(one, (basis, basis.batch_shape))

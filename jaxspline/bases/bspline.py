@@ -78,11 +78,11 @@ class BSplineBasis(Basis):
             knot_windows(knots, jnp.arange(self.size) + 1, self.degree), count
         )
 
-    def _differentiate(self, weights: Array) -> tuple[Basis, Array]:
+    def _differentiate(self, working: Array) -> tuple[Basis, Array]:
         rule = EXTRAPOLATIONS[self.extrapolate]
         lower = self._like(self)._replace(degree=max(self.degree - 1, 0), extrapolate=rule)
         if not self.degree:
-            return lower, jnp.zeros_like(weights)
+            return lower, jnp.zeros_like(working)
         knots = self._extended()[1:-1]
         widths = knots[self.degree :] - knots[: -self.degree]
-        return lower, divide(self.degree * jnp.diff(weights), widths)
+        return lower, divide(self.degree * jnp.diff(working), widths)

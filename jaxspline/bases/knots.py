@@ -76,10 +76,15 @@ def knots_from_logits(
         raise ValueError(f"logits needs one entry for each gap, found shape {values.shape}.")
     free = _free_fraction(min_gap, values.shape[-1])
 
+    if isinstance(values, Host) and values.ndim == 1 and not np.isfinite(values.value.max()):
+        raise ValueError(f"logits must not hold NaN or inf, found {values.value}.")
+
     def fractions(logits: Any, xp: Any) -> Any:
+        ok = xp.isfinite(logits.max(axis=-1, keepdims=True))
+        logits = xp.where(ok, logits, 0)
         shares = xp.exp(logits - _constant(logits.max(axis=-1, keepdims=True), xp))
         running = xp.cumsum(min_gap + free * shares / shares.sum(axis=-1, keepdims=True), axis=-1)
-        return xp.concatenate([xp.zeros_like(running[..., :1]), running], axis=-1)
+        return xp.where(ok, xp.concatenate([0 * running[..., :1], running], axis=-1), np.nan)
 
     return _between(lo, hi, values, fractions)
 
@@ -99,20 +104,24 @@ def knots_to_logits(knots: ArrayLike, *, min_gap: float = 0.0) -> Any:
         xp, offsets = np, Origin.split(values, np.dtype(np.float64))[1]
     else:
         xp, offsets = jnp, cast(values, precision(values))
+    ok = in_order(offsets, xp)[..., None]
+    offsets = xp.where(ok, offsets, xp.cumsum(xp.ones_like(offsets), axis=-1))
     shares = xp.diff(offsets) / (offsets[..., -1:] - offsets[..., :1]) - min_gap
     logits = xp.log(xp.maximum(shares, float(xp.finfo(shares.dtype).eps) ** 2))
     centred = logits - logits.mean(axis=-1, keepdims=True)
-    return xp.where(in_order(offsets, xp)[..., None], centred, np.nan)
+    return xp.where(ok, centred, np.nan)
 
 
 def spread(lo: Any, hi: Any, fractions: Any, xp: Any = jnp) -> Any:
     """Knots at rising fractions of the range, with exact ends and in order despite rounding."""
     lo, hi, fractions = xp.broadcast_arrays(*_align(lo[..., None], hi[..., None], fractions))
+    ok = (hi > lo) & xp.isfinite(hi - lo + fractions).all(axis=-1, keepdims=True)
+    lo, hi, fractions = (xp.where(ok, part, 0) for part in (lo, hi, fractions))
     knots = xp.concatenate([(lo + (hi - lo) * fractions)[..., :-1], hi[..., -1:]], axis=-1)
     if xp is np:
-        return np.where(hi > lo, np.minimum(np.maximum.accumulate(knots, axis=-1), hi), np.nan)
+        return np.where(ok, np.minimum(np.maximum.accumulate(knots, axis=-1), hi), np.nan)
     ordered = jnp.minimum(lax.cummax(frozen(knots), axis=knots.ndim - 1), hi)
-    return jnp.where(hi > lo, with_value(ordered, knots), jnp.nan)
+    return jnp.where(ok, with_value(ordered, knots), jnp.nan)
 
 
 def _align(*arrays: Any) -> list[Any]:
@@ -126,6 +135,8 @@ def _between(lo: ArrayLike, hi: ArrayLike, source: Any, fractions: Callable[...,
     if is_dated(start) != is_dated(stop):
         raise TypeError("lo and hi must both be dates or both be numbers.")
     if not (isinstance(start, Host) and isinstance(stop, Host) and isinstance(source, Host)):
+        if is_dated(start):
+            raise TypeError("lo and hi are dates, which JAX arrays cannot hold. Give NumPy logits.")
         dtype = precision(start, stop, source)
         low, high, source = (jnp.asarray(cast(values, dtype)) for values in (start, stop, source))
         return spread(low, high, fractions(source, jnp))

@@ -64,8 +64,8 @@ class NaturalBasis(Basis):
     def _power_coefficients(self, count: int) -> Array:
         return BSplineBasis._like(self)._power_coefficients(min(count, 2))[1:-1]
 
-    def _in_bsplines(self, weights: Array) -> tuple[Basis, Array]:
+    def _in_bsplines(self, working: Array) -> tuple[Basis, Array]:
         left, right = self._overhangs()
-        before = weights[:1] + left * (weights[:1] - weights[1:2])
-        after = weights[-1:] + right * (weights[-1:] - weights[-2:-1])
-        return BSplineBasis._like(self), jnp.concatenate([before, weights, after])
+        before = working[:1] + left * (working[:1] - working[1:2])
+        after = working[-1:] + right * (working[-1:] - working[-2:-1])
+        return BSplineBasis._like(self), jnp.concatenate([before, working, after])

@@ -7,9 +7,8 @@ from jax import Array
 from jaxspline.bases.basis import Basis, Live
 from jaxspline.bases.recursion import cox_de_boor, knot_windows
 from jaxspline.polynomial.spans import Frame
-from jaxspline.support.arrays import divide, is_traced
-from jaxspline.support.host import ArrayLike, Host, Values
-from jaxspline.support.origin import Points
+from jaxspline.support.arrays import divide
+from jaxspline.support.host import ArrayLike
 
 
 class PeriodicBasis(Basis):
@@ -44,21 +43,10 @@ class PeriodicBasis(Basis):
     def _power_coefficients(self, count: int) -> Array:
         return jnp.ones((self.size, min(count, 1)), self.offsets.dtype)
 
-    def _differentiate(self, weights: Array) -> tuple[Basis, Array]:
+    def _differentiate(self, working: Array) -> tuple[Basis, Array]:
         if not self.degree:
-            return self, jnp.zeros_like(weights)
+            return self, jnp.zeros_like(working)
         knots = self._extended()[1:]
         widths = knots[self.degree : self.degree + self.size] - knots[: self.size]
-        steps = jnp.roll(weights, -1) - weights
+        steps = jnp.roll(working, -1) - working
         return self._replace(degree=self.degree - 1), divide(self.degree * steps, widths)
-
-    def _points(self, x: Values, dtype: np.dtype, name: str = "x") -> Points:
-        """Wrap on the host if possible: many periods out, float32 would lose the phase."""
-        if isinstance(x, Host) and dtype == np.float32 and not is_traced(self):
-            ends = np.asarray(self.offsets, np.float64)[..., [0, -1]].reshape(-1, 2)
-            if len(ends) and (ends == ends[0]).all():
-                (lo, hi), start = ends[0], np.ravel(self.origin.high)[0]
-                with np.errstate(invalid="ignore", divide="ignore"):
-                    turns = np.floor((x.minus(start) - lo) / (hi - lo))
-                x = x._replace(value=x.value - np.where(np.isfinite(turns), turns * (hi - lo), 0))
-        return super()._points(x, dtype, name)

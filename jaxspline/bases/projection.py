@@ -1,7 +1,11 @@
 """The curve in a basis that is nearest to a given curve."""
 
+import math
+from functools import partial
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxspline.bases.basis import Basis
@@ -9,16 +13,42 @@ from jaxspline.bases.spline import Spline, assemble_spline
 from jaxspline.polynomial import powers
 from jaxspline.polynomial.curve import Curve
 from jaxspline.polynomial.pieces import evaluate
-from jaxspline.support.arrays import common_precision, divide, epsilon, frozen, nan_unless, root
+from jaxspline.support.arrays import (
+    common_precision,
+    divide,
+    epsilon,
+    frozen,
+    is_traced,
+    nan_unless,
+    root,
+)
+
+MAX_SPANS = 10**7
 
 
-@jax.jit
 def project(curve: Curve, basis: Basis) -> Spline:
+    periods = 0
+    own = curve._repeating_knots
+    if own is not None:  # under a trace the count is unknown, and more than one period gives NaN
+        periods = 1
+        if not is_traced(own, basis.offsets):
+            with np.errstate(invalid="ignore", divide="ignore"):
+                count = (
+                    np.ptp(np.asarray(basis.offsets), -1).max() / np.ptp(np.asarray(own), -1).min()
+                )
+            periods = max(math.ceil(count), 1) if np.isfinite(count) else 1
+        if periods * own.shape[-1] > MAX_SPANS:
+            raise ValueError(f"basis covers {periods} periods, over {MAX_SPANS} spans. Narrow it.")
+    return _project_batch(curve, basis, periods)
+
+
+@partial(jax.jit, static_argnames="periods")
+def _project_batch(curve: Curve, basis: Basis, periods: int) -> Spline:
     curve, basis = common_precision((curve, basis))
-    return curve._map(_project, (basis, basis.batch_shape))
+    return curve._map(partial(_project, periods=periods), (basis, basis.batch_shape))
 
 
-def _project(curve: Curve, basis: Basis) -> Spline:
+def _project(curve: Curve, basis: Basis, periods: int) -> Spline:
     """Least squares at Gauss nodes between the knots of both, which is the exact integral."""
     ok, safe = basis._checked()
     keeps_level = basis.extrapolate != "zero"
@@ -26,6 +56,13 @@ def _project(curve: Curve, basis: Basis) -> Spline:
     own, other = frozen((curve._origin, basis.origin))
     shift = (own.high - other.high) + (own.low - other.low)
     lo, hi, inner = safe.offsets[0], safe.offsets[-1], pieces.knots + shift
+    if periods:
+        period = inner[-1] - inner[0]
+        turns = frozen(jnp.floor((lo - inner[0]) / period)) + jnp.arange(
+            periods + 1, dtype=lo.dtype
+        )
+        inner = (inner[None, :] + turns[:, None] * period).ravel()
+        ok &= hi - lo <= periods * period * (1 + 8 * epsilon(lo))
     inner = jnp.where(inner > lo, jnp.where(inner < hi, inner, frozen(hi)), frozen(lo))
     breaks = jnp.sort(jnp.concatenate([safe.offsets, inner]))
     nodes, weights = powers.gauss_rule(max(pieces.coef.shape[-1], basis.degree + 1), breaks)

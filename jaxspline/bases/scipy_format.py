@@ -10,19 +10,25 @@ from jaxspline.bases.periodic import PeriodicBasis
 from jaxspline.support.origin import Origin
 
 
-def to_bspline(basis: Basis, weights: Any, level: Origin) -> Any:
+def to_bspline(basis: Basis, working: Any, level: Origin) -> Any:
     """From a B-spline or periodic basis with the batch shape of its coefficients."""
     from scipy.interpolate import BSpline
 
     knots = basis.origin.shared_row(basis.offsets)
-    degree, coef = basis.degree, level.in_float64(weights)
+    degree, coef = basis.degree, level.in_float64(working)
     if basis.periodic:
         coef = coef[..., np.arange(basis.size + degree) % basis.size]
         return BSpline(_periodic_knots(knots, degree), coef, degree, "periodic", axis=-1)
     # SciPy needs end spans with a width, so the functions that are zero everywhere go.
     first, last = (knots == knots[0]).sum() - 1, (knots < knots[-1]).sum()
     knots, coef = np.pad(knots[first : last + 1], degree, "edge"), coef[..., first : last + degree]
-    return BSpline(knots, coef, degree, basis.extrapolate == "polynomial", axis=-1)
+    extrapolates = basis.extrapolate == "polynomial"
+    if not extrapolates and basis.offsets.dtype == np.float32:
+        # The ends were rounded, and must not now leave out the data that set them.
+        margin = np.spacing(np.abs(np.asarray(basis.offsets)).max())
+        knots[: degree + 1] -= margin
+        knots[-degree - 1 :] += margin
+    return BSpline(knots, coef, degree, extrapolates, axis=-1)
 
 
 def from_bspline(bspline: Any) -> tuple[Basis, Any]:

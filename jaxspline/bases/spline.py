@@ -16,8 +16,8 @@ from jaxspline.polynomial.pieces import Pieces
 from jaxspline.support.arrays import common_precision, frozen_unless, nan_unless
 from jaxspline.support.batching import Shape, batch_shape, map_batch
 from jaxspline.support.checks import whole_number
-from jaxspline.support.host import ArrayLike, Values, cast, precision, read
-from jaxspline.support.origin import Origin, Points
+from jaxspline.support.host import ArrayLike, cast, precision, read
+from jaxspline.support.origin import Origin
 
 
 class Spline(Curve):
@@ -34,7 +34,7 @@ class Spline(Curve):
 
     basis: Basis
     # The coefficients less the level.
-    weights: Any
+    working: Any
 
     def __init__(self, basis: Basis, coef: ArrayLike) -> None:
         values = read(coef, "coef")
@@ -45,18 +45,18 @@ class Spline(Curve):
             )
         batch_shape(basis=basis.batch_shape, coef=values.shape[:-1])
         dtype = precision(basis.offsets, values)
-        values = basis._weights_of(values, dtype)
+        values = basis._working_of(values, dtype)
         if basis.extrapolate == "zero":  # a level would show outside the knots
-            level, weights = Origin.zero(values.shape[:-1], dtype), cast(values, dtype)
+            level, working = Origin.zero(values.shape[:-1], dtype), cast(values, dtype)
         else:
-            level, weights = Origin.split(values, dtype)
-        weights = weights.copy() if isinstance(weights, np.ndarray) else weights
-        self._set(basis=basis, weights=weights, level=level)
+            level, working = Origin.split(values, dtype)
+        working = working.copy() if isinstance(working, np.ndarray) else working
+        self._set(basis=basis, working=working, level=level)
 
     @property
     def coef(self) -> Any:
         """The coefficients: NumPy float64 if they lie on an offset too large for a JAX array."""
-        return self.basis._coef_of(self.weights, self.level)
+        return self.basis._coef_of(self.working, self.level)
 
     @property
     def knots(self) -> Any:
@@ -68,25 +68,25 @@ class Spline(Curve):
 
     @property
     def batch_shape(self) -> Shape:
-        return np.broadcast_shapes(self.basis.batch_shape, self.weights.shape[:-1])
+        return np.broadcast_shapes(self.basis.batch_shape, self.working.shape[:-1])
 
     @property
     def dtype(self) -> np.dtype:
-        return self.weights.dtype
+        return self.working.dtype
 
     @property
     def _origin(self) -> Origin:
         return self.basis.origin
 
     def _pieces(self) -> Pieces:
-        return self.basis._curve(self.weights)
+        return self.basis._curve(self.working)
 
     def _map(self, function: Callable[..., Any], *arguments: tuple[Any, Shape]) -> Any:
         def one(basis: Basis, own: tuple[Array, Origin], *rest: Any) -> Any:
             return function(assemble_spline(basis, *own), *rest)
 
-        basis, weights, level = common_precision((self.basis, self.weights, self.level))
-        own = ((weights, level), weights.shape[:-1])
+        basis, working, level = common_precision((self.basis, self.working, self.level))
+        own = ((working, level), working.shape[:-1])
         return map_batch(one, (basis, basis.batch_shape), own, *arguments)
 
     def derivative(self, order: int = 1) -> "Spline":
@@ -105,8 +105,9 @@ class Spline(Curve):
         """The same curve as a `scipy.interpolate.BSpline`, clamped or not, on its base interval."""
         return Spline(*scipy_format.from_bspline(bspline))
 
-    def _points(self, x: Values, dtype: np.dtype) -> Points:
-        return self.basis._points(x, dtype)
+    @property
+    def _cycle(self) -> Any:
+        return self.basis._cycle
 
     def _describe(self) -> str:
         return f"{self.basis!r}{batch_note(self)}"
@@ -120,24 +121,24 @@ def check_basis(basis: Any) -> Basis:
     return basis
 
 
-def assemble_spline(basis: Basis, weights: Array, level: Origin | None = None) -> Spline:
-    level = Origin.zero((), weights.dtype) if level is None else level
-    return Spline._assemble(basis=basis, weights=weights, level=level)
+def assemble_spline(basis: Basis, working: Array, level: Origin | None = None) -> Spline:
+    level = Origin.zero((), working.dtype) if level is None else level
+    return Spline._assemble(basis=basis, working=working, level=level)
 
 
 @jax.jit
 def _in_bsplines(spline: Spline) -> tuple[Basis, Array, Origin]:
-    return spline._map(lambda one: (*one.basis._in_bsplines(one.weights), one.level))
+    return spline._map(lambda one: (*one.basis._in_bsplines(one.working), one.level))
 
 
 @partial(jax.jit, static_argnames="order")
 def _derivative(spline: Spline, order: int) -> Spline:
     def one(spline: Spline) -> Spline:
-        ok = spline.basis._checked()[0] & jnp.isfinite(spline.weights).all()
-        basis, weights = frozen_unless(ok, (spline.basis, spline.weights))
+        ok = spline.basis._checked()[0] & jnp.isfinite(spline.working).all()
+        basis, working = frozen_unless(ok, (spline.basis, spline.working))
         for _ in range(order):
-            basis, weights = basis._in_bsplines(weights)
-            basis, weights = basis._differentiate(weights)
-        return assemble_spline(basis, nan_unless(ok, weights), None if order else spline.level)
+            basis, working = basis._in_bsplines(working)
+            basis, working = basis._differentiate(working)
+        return assemble_spline(basis, nan_unless(ok, working), None if order else spline.level)
 
     return spline._map(one)

@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from jaxspline.bases.bspline import BSplineBasis
+from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.recursion import power_coefficients
 from jaxspline.polynomial import powers
-from jaxspline.support.arrays import frozen, is_traced, nan_unless, take
+from jaxspline.support.arrays import frozen, is_traced, matmul, nan_unless, root, take
 from jaxspline.support.batching import map_batch
 from jaxspline.support.host import ArrayLike, Host, Values, cast
 from jaxspline.support.origin import Origin
@@ -68,23 +69,36 @@ class TruncatedPowerBasis(BSplineBasis):
         function = np.arange(self.size)[(None,) * (knots.ndim - 1)][..., None]
         return xp.concatenate([plain, xp.where(function >= self.degree + first, truncated, 0)], -1)
 
-    def _in_own_terms(self, rows: Array) -> Array:
-        change = self._change_of_basis(self.offsets, self.origin.add_to(self.offsets[0] * 0))
-        return jnp.matmul(rows, change, precision="highest")
+    def _to_working(self) -> Array:
+        return self._change_of_basis(self.offsets, self.origin.add_to(self.offsets[0] * 0))
 
-    def _weights_of(self, coef: Values, dtype: np.dtype) -> Values:
+    def _penalty_root(self, penalty: Penalty) -> Array:
+        if penalty.kind == "difference":
+            return matmul(penalty.root(self, 1.0), self._to_working())
+        nodes, weights = powers.gauss_rule(self.degree - penalty.order + 1, self.offsets)
+        half = jnp.diff(self.offsets)[:, None] / 2
+        x = self.offsets[:-1, None] + half * (1 + nodes[None, :])
+        return self._local(x.ravel(), penalty.order)[1] * root(half * weights[None, :]).reshape(
+            -1, 1
+        )
+
+    def _working_of(self, coef: Values, dtype: np.dtype) -> Values:
         if isinstance(coef, Host) and not is_traced(self):
             knots, high, low = (np.asarray(part, np.float64) for part in jax.tree.leaves(self))
             change = self._change_of_basis(knots, high + low, np)
             return Host((change @ coef.minus()[..., None])[..., 0])
         return _to_bsplines(self, cast(coef, dtype))
 
-    def _coef_of(self, weights: Array, level: Origin) -> Any:
+    def _coef_of(self, working: Array, level: Origin) -> Any:
         """In NumPy float64 unless traced: float32 cannot hold a curve in these coefficients."""
-        taylor, jumps = _taylor_and_jumps(self, weights)
-        xp: Any = jnp if is_traced(self, weights, level) else np
-        dtype = weights.dtype if xp is jnp else np.float64
+        taylor, jumps = _taylor_and_jumps(self, working)
+        xp: Any = jnp if is_traced(self, working, level) else np
+        dtype = working.dtype if xp is jnp else np.float64
         taylor, jumps = xp.asarray(taylor, dtype), xp.asarray(jumps, dtype)
+        width = xp.asarray(self.offsets[..., -1] - self.offsets[..., 0], dtype)
+        unit = xp.broadcast_to(width, taylor.shape[:-1])
+        taylor = powers.in_units_of_x(taylor, unit, xp)
+        jumps = powers.in_units_of_x(jumps, unit[..., None], xp).sum(axis=-1)
         constants = jax.tree.leaves((self.origin, level))
         lo, high, low, level_high, level_low = (
             xp.broadcast_to(xp.asarray(part, dtype), taylor.shape[:-1])
@@ -101,29 +115,33 @@ class TruncatedPowerBasis(BSplineBasis):
 @jax.jit
 def _to_bsplines(basis: TruncatedPowerBasis, coef: Array) -> Array:
     def one(basis: TruncatedPowerBasis, coef: Array) -> Array:
-        change = basis._in_own_terms(jnp.eye(basis.size, dtype=basis.offsets.dtype))
+        change = basis._to_working()
         return (change.astype(coef.dtype) * coef[None, :]).sum(axis=1)
 
     return map_batch(one, (basis, basis.batch_shape), (coef, coef.shape[:-1]))
 
 
 @jax.jit
-def _taylor_and_jumps(basis: TruncatedPowerBasis, weights: Array) -> tuple[Array, Array]:
-    """The expansion about the first knot, and what each interior knot adds to it."""
+def _taylor_and_jumps(basis: TruncatedPowerBasis, working: Array) -> tuple[Array, Array]:
+    """The expansion about the first knot, and what each interior knot adds to it.
 
-    def one(basis: TruncatedPowerBasis, weights: Array) -> tuple[Array, Array]:
-        knots = basis.offsets.astype(weights.dtype)
-        pieces = basis._replace(offsets=knots)._curve(weights)
+    Both are polynomials in x over the knots' range.
+    """
+
+    def one(basis: TruncatedPowerBasis, working: Array) -> tuple[Array, Array]:
+        knots = basis.offsets.astype(working.dtype)
+        pieces = basis._replace(offsets=knots)._curve(working)
 
         def expand(piece: Array, at: Array) -> Array:
             anchor, scale = (take(part, piece) for part in pieces.frame)
-            return powers.taylor(take(pieces.finite_coef, piece), (at - anchor) / scale, scale)
+            local = powers.taylor(take(pieces.finite_coef, piece), (at - anchor) / scale)
+            return powers.in_units_of_x(local, scale / (knots[-1] - knots[0]))
 
         first, exponent = basis._exponents(knots)
         after = (knots[None, :] <= knots[1:-1, None]).sum(axis=-1)
         steps = expand(after, knots[1:-1]) - expand(first, knots[1:-1])
         own = exponent[:, None] == jnp.arange(basis.degree + 1, dtype=exponent.dtype)[None, :]
         start = expand(jnp.zeros((), jnp.int32), knots[0])
-        return nan_unless(pieces.defined.all(), (start, jnp.where(own, steps, 0).sum(axis=1)))
+        return nan_unless(pieces.defined.all(), (start, jnp.where(own, steps, 0)))
 
-    return map_batch(one, (basis, basis.batch_shape), (weights, weights.shape[:-1]))
+    return map_batch(one, (basis, basis.batch_shape), (working, working.shape[:-1]))

@@ -41,37 +41,60 @@ class Columns(NamedTuple):
     def on_host(self) -> bool:
         return all(part is None or isinstance(part, Host) for part in self)
 
-    def split(self, values: Values, dtype: np.dtype) -> tuple[Origin, Any]:
+    def split(self, values: Values, dtype: np.dtype, periodic: bool = False) -> tuple[Origin, Any]:
         """An origin for x or y, and the offsets from it. Absent rows have no say in it."""
         if not isinstance(values, Host) or (values.remainder is None and dtype == np.float64):
-            return Origin.split(values, dtype)
+            return Origin.split(values, dtype, periodic=periodic)
         used: Any = np.True_
         for part in self:
-            if part is None or part is values or is_traced(part):
+            if part is None or part is values:
+                continue
+            if is_traced(part):
+                used = used & (periodic or _typical(values.minus()))
                 continue
             other = part.value if isinstance(part, Host) else np.asarray(part)
             present = other > 0 if part is self.weights else ~np.isnan(other)
             used = used if present.all() else used & present
         if not used.ndim:
-            return Origin.split(values, dtype)
+            return Origin.split(values, dtype, periodic=periodic)
         # A row that is shared along a batch axis counts if any curve there uses it.
         used = np.broadcast_to(used, np.broadcast_shapes(used.shape, values.shape))
         own = (1,) * (used.ndim - values.ndim) + values.shape
         shared = tuple(axis for axis, size in enumerate(own) if size == 1)
-        return Origin.split(values, dtype, used.any(axis=shared).reshape(values.shape))
+        return Origin.split(
+            values, dtype, used.any(axis=shared).reshape(values.shape), periodic=periodic
+        )
 
     def precision(self, *others: Any) -> np.dtype:
         return precision(*self, *others)
 
-    def with_own_origin(self, *, levelled: bool = True) -> tuple[Origin, "Data"]:
+    def with_own_origin(
+        self, *, levelled: bool = True, periodic: bool = False
+    ) -> tuple[Origin, "Data"]:
         dtype = self.precision()
-        origin, x = self.split(self.x, dtype)
+        origin, x = self.split(self.x, dtype, periodic)
         return origin, self.to_data(Points((x,), True), dtype, levelled=levelled)
 
     def to_data(self, x: Points, dtype: np.dtype, *, levelled: bool = True) -> "Data":
+        for name, values in (("y", self.y), ("weights", self.weights)):
+            if isinstance(values, Host) and values.value.itemsize > dtype.itemsize:
+                size = np.fmax.reduce(abs(values.value), axis=None)
+                if 0 < size < 1e-30:
+                    raise ValueError(
+                        f"{name} is at most {size:.2g}, too small for float32. Rescale it."
+                    )
         level, y = Origin.zero(self.y.shape[:-1], dtype), self.y
         level, y = self.split(y, dtype) if levelled else (level, cast(y, dtype))
         return Data(x, y, level, None if self.weights is None else cast(self.weights, dtype))
+
+
+def _typical(values: Any) -> Any:
+    """Where it is unknown which rows are absent, all but the few far values that padding has."""
+    ordered = np.sort(np.where(np.isfinite(values), values, np.nan), axis=-1)
+    distinct = np.where(np.diff(ordered, prepend=-np.inf) > 0, ordered, np.nan)
+    distinct[..., 0] = np.nan_to_num(distinct[..., 0])
+    low, high = np.nanquantile(distinct, [0.25, 0.75], axis=-1, keepdims=True, method="nearest")
+    return (values >= low - 8 * (high - low)) & (values <= high + 8 * (high - low))
 
 
 def _check_shapes(shapes: dict[str, Shape]) -> None:
@@ -160,13 +183,14 @@ def row_faults(x: Array, y: Array, weights: Array | None) -> Array:
     )
 
 
-def clean(data: Data, origin: Origin, *, levelled: bool = True) -> Sample:
+def clean(data: Data, origin: Origin, *, levelled: bool = True, cycle: Any = None) -> Sample:
     """Mask what is absent or bad, so that it has no effect on any value or gradient.
 
     Args:
         levelled: whether a constant may be taken off y, as it may if constants fit for free.
+        cycle: the knots of a periodic basis.
     """
-    x, y, weights = origin.offsets(data.x), data.y, data.weights
+    x, y, weights = origin.offsets(data.x, cycle), data.y, data.weights
     usable = usable_rows(x, y, weights)
     w = jnp.ones_like(x) if weights is None else weights
     fault = row_faults(x, y, weights).astype(x.dtype)

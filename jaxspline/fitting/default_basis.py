@@ -19,11 +19,11 @@ DEFAULT_KNOTS = 38
 
 def default_basis(origin: Origin, data: Data, penalty: Penalty) -> Basis:
     if penalty.kind == "difference":  # differences measure roughness only on even knots
-        return basis_at_quantiles(origin, _place(data, DEFAULT_KNOTS, even=True), 3)
-    return basis_at_quantiles(origin, quantiles_of_data(data, DEFAULT_KNOTS), max(3, penalty.order))
+        return bsplines_on(origin, _place(data, DEFAULT_KNOTS, even=True), 3)
+    return bsplines_on(origin, quantiles_of_data(data, DEFAULT_KNOTS), max(3, penalty.order))
 
 
-def basis_at_quantiles(origin: Origin, offsets: Any, degree: int) -> Basis:
+def bsplines_on(origin: Origin, offsets: Any, degree: int) -> Basis:
     origin = jax.tree.map(lambda part: np.broadcast_to(part, offsets.shape[:-1]), origin)
     return BSplineBasis._assemble(
         offsets=offsets, origin=origin, degree=degree, extrapolate="linear"

@@ -14,7 +14,7 @@ from jaxspline.polynomial.curve import Curve
 from jaxspline.polynomial.powers import per_unit
 from jaxspline.solvers.summary import Sizes, Summary
 from jaxspline.support.arrays import common_precision, divide, epsilon, is_traced, nan_unless, root
-from jaxspline.support.batching import Shape, batch_shape, map_batch, query_batch
+from jaxspline.support.batching import Shape, batch_shape, map_batch, query_batch, with_queries
 from jaxspline.support.checks import whole_number
 from jaxspline.support.host import ArrayLike, cast, read
 from jaxspline.support.origin import Points
@@ -182,12 +182,11 @@ def raise_if_failed(status: Array, on_host: bool) -> None:
 
 def _map_points(function: Any, fit: Fit, *queries: Any) -> Array:
     fit, *queries = common_precision((fit, *queries))  # type: ignore[assignment]
-    shares = [(query, query_batch(fit.batch_shape, query.shape)) for query in queries]
-    return map_batch(function, (fit, fit.batch_shape), *shares)
+    return map_batch(function, (fit, fit.batch_shape), *with_queries(fit.batch_shape, *queries))
 
 
 def _variance(fit: Fit, points: Points, deriv: int) -> tuple[Array, Array]:
-    return fit.posterior.variance(fit.spline, fit.spline._origin.offsets(points), deriv)
+    return fit.posterior.variance(fit.spline, fit.spline._offsets(points), deriv)
 
 
 @partial(jax.jit, static_argnames="deriv")

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxspline.fitting.data import Columns, Data, clean
@@ -64,9 +65,11 @@ def interpolating_spline(
     if not hasattr(slopes, "__len__") or len(slopes) != 2:
         raise ValueError(f"slopes must be a pair (left, right), found {slopes!r}.")
     columns = Columns.read(x, y, None)
-    origin, data = columns.with_own_origin()
+    origin, data = columns.with_own_origin(periodic=bc == "periodic")
     left, right = (cast(read(slope, "slopes"), data.y.dtype) for slope in slopes)
-    if bc != "clamped" and not all(isinstance(end, int | float) and end == 0 for end in slopes):
+    if bc != "clamped" and not all(
+        isinstance(end, np.ndarray) and not end.any() for end in (left, right)
+    ):
         raise ValueError(f'slopes are for bc="clamped", found bc={bc!r}.')
     batch_shape(data=columns.batch_shape, left_slope=left.shape, right_slope=right.shape)
     order = host_order(data.x.terms[0])
@@ -97,14 +100,14 @@ def _distinct_rows(origin: Origin, order: Array | None, data: Data) -> tuple[Arr
     """A row for each distinct x, in order and padded with the last; that one's place; a status."""
     sample = clean(data, origin)
     order = device_order(sample.x, sample.present) if order is None else order
-    x, y, present = (take(column, order) for column in (sample.x, sample.y, sample.present))
+    x, y, present = (take(column, order) for column in (sample.x, data.y, sample.present))
     before = jnp.pad(
         lax.cummax(jnp.where(present, x, -jnp.inf))[:-1], (1, 0), constant_values=-jnp.inf
     )
     new = present & (x > before)
     source = jnp.nonzero(new, size=x.size)[0].astype(jnp.int32)
     run = jnp.maximum(jnp.cumsum(new, dtype=jnp.int32) - 1, 0)
-    agree = (_same(take(y, take(source, run)), y, 1) | ~present).all()
+    agree = (_same(take(y, take(source, run)), y, abs(y)) | ~present).all()
     status = first_fault((sample.status != 0, sample.status), (~agree, Status.CONFLICTING_DATA))
     padded = take(source, jnp.minimum(jnp.arange(x.size, dtype=jnp.int32), run[-1]))
     return take(order, padded), run[-1], status
@@ -112,7 +115,7 @@ def _distinct_rows(origin: Origin, order: Array | None, data: Data) -> tuple[Arr
 
 def _same(first: Array, second: Array, size: Array | float) -> Array:
     """Equal but for rounding, as sin(0) and sin(2 pi) are."""
-    return abs(first - second) <= 64 * epsilon(first) * size
+    return abs(first - second) <= 16 * epsilon(first) * size
 
 
 def _interpolate(

@@ -116,12 +116,14 @@ def prepare(
     basis: Basis, penalty: Penalty, data: Data, smoothness: Smoothness, fault: Array
 ) -> Prepared:
     """Check one curve's data against its basis. `fault` is the status of the other arguments."""
-    sample = clean(data, basis.origin, levelled=_constants_are_free(basis, penalty))
-    in_order, basis = basis._checked()
+    valid_knots, basis = basis._checked()
+    sample = clean(
+        data, basis.origin, levelled=_constants_are_free(basis, penalty), cycle=basis._cycle
+    )
     outside = (sample.lo < basis.offsets[0]) | (sample.hi > basis.offsets[-1])
     status = first_fault(
         (sample.status != 0, sample.status),
-        (~in_order, Status.BAD_KNOTS),
+        (~valid_knots, Status.BAD_KNOTS),
         (~penalty.exists(basis) & ~smoothness.unpenalized(), Status.REPEATED_KNOTS),
         (outside & (basis.extrapolate == "nan"), Status.OUTSIDE_KNOTS),
         (fault != 0, fault),
@@ -176,8 +178,8 @@ class CoefficientPosterior(NamedTuple):
     limit: Array
 
     def variance(self, curve: Spline, x: Array, deriv: int) -> tuple[Array, Array]:
-        in_order, basis = curve.basis._checked()
-        ok = in_order & jnp.isfinite(self.covariance_root).all()
+        valid_knots, basis = curve.basis._checked()
+        ok = valid_knots & jnp.isfinite(self.covariance_root).all()
         frame = basis._frame()
         piece, t, valid = place(basis.offsets, frame, ok & basis._defined(), x, basis.periodic)
         live = basis._live(frame)

@@ -10,7 +10,7 @@ from jaxspline.support.arrays import only_if, take
 from jaxspline.support.sorting import device_order
 
 
-def in_order(sample: Sample, order: Array | None) -> Sample:
+def sorted_by_x(sample: Sample, order: Array | None) -> Sample:
     """Sort the rows, and move each absent one to the x of a present neighbour."""
     order = device_order(sample.x, sample.present) if order is None else order
     weights = take(sample.weights, order)

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxspline.fitting.data import Columns, Data, Sample, clean
 from jaxspline.fitting.fit import Fit, assemble_fit, raise_if_failed
-from jaxspline.fitting.sites import from_sites, gaps_after, in_order, x_unit
+from jaxspline.fitting.sites import from_sites, gaps_after, sorted_by_x, x_unit
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.polynomial.curve import PiecewisePolynomial, from_pieces
 from jaxspline.polynomial.spans import find_piece
@@ -60,7 +60,7 @@ def smoothing_spline(
 @jax.jit
 def _fit_batch(origin: Origin, order: Array | None, data: Data, smoothness: Smoothness) -> Fit:
     def one(origin: Origin, smoothness: Smoothness, *data: Any) -> Fit:
-        sample = in_order(clean(Data(*data), origin), order)
+        sample = sorted_by_x(clean(Data(*data), origin), order)
         return smooth(origin, sample, smoothness, smoothness.lam_status())
 
     origin, data, smoothness = common_precision((origin, data, smoothness))

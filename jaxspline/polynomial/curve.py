@@ -12,11 +12,12 @@ from jax import Array
 from jaxspline.polynomial import pieces as calculus
 from jaxspline.polynomial import powers, roots
 from jaxspline.polynomial.pieces import Pieces
+from jaxspline.polynomial.scipy_format import to_ppoly
 from jaxspline.polynomial.spans import Frame, in_order, read_knots
-from jaxspline.support.arrays import common_precision, frozen_unless, nan_unless
-from jaxspline.support.batching import Shape, batch_shape, map_batch, query_batch
+from jaxspline.support.arrays import common_precision, frozen_unless, is_traced, nan_unless
+from jaxspline.support.batching import Shape, batch_shape, map_batch, query_batch, with_queries
 from jaxspline.support.checks import whole_number
-from jaxspline.support.host import ArrayLike, Values, cast, precision, read
+from jaxspline.support.host import ArrayLike, Host, Values, cast, precision, read
 from jaxspline.support.origin import Origin, Points
 from jaxspline.support.pytree import Pytree
 
@@ -47,9 +48,15 @@ class Curve(Pytree):
         """`function(curve, *arguments)` for each curve of the batch."""
         return map_batch(function, (self, self.batch_shape), *arguments)
 
-    def _points(self, x: Values, dtype: np.dtype) -> Points:
-        """Positions at which to take values."""
-        return self._origin.locate(x, dtype)
+    @property
+    def _cycle(self) -> Any:
+        """The knots' offsets if the curve repeats exactly, or else None."""
+        raise NotImplementedError
+
+    @property
+    def _repeating_knots(self) -> Any:
+        """The same, also if the curve drifts from period to period."""
+        return self._cycle
 
     def _read(self, x: ArrayLike, name: str) -> tuple[Values, np.dtype]:
         values = read(x, name, dates=True)
@@ -57,13 +64,15 @@ class Curve(Pytree):
         return values, precision(self, values)
 
     def _locate(self, x: ArrayLike) -> Points:
-        return self._points(*self._read(x, "x"))
+        return self._origin.locate(*self._read(x, "x"), cycle=self._cycle)
+
+    def _offsets(self, points: Points) -> Array:
+        return self._origin.offsets(points, self._cycle)
 
     def _map_points(self, function: Callable[..., Any], *queries: Any) -> Any:
         """`function(curve, *queries)` for each curve and its own share of the queries."""
         curve, *queries = common_precision((self, *queries))  # type: ignore[assignment]
-        shares = [(query, query_batch(self.batch_shape, query.shape)) for query in queries]
-        return curve._map(function, *shares)
+        return curve._map(function, *with_queries(self.batch_shape, *queries))
 
     def _levelled_pieces(self) -> Pieces:
         pieces = self._pieces()
@@ -106,14 +115,14 @@ class Curve(Pytree):
         """
         values = read(value, "value")
         batch_shape(curves=self.batch_shape, value=values.shape)
-        origin, x = _solve(self, self.level.locate(values, precision(self, values)), _room(size))
+        origin, x = _solve(self, Points.exactly(values, precision(self, values)), _room(size))
         return origin.restore(x)
 
     def extrema(self, *, size: int | None = None) -> roots.Extrema:
-        """The local extrema strictly within the knots, kinks included, as `(x, value, kind)`.
+        """The local extrema between the end knots, or over one period, as `(x, value, kind)`.
 
-        They come in rising x, padded to `size` with NaN. `kind` is 1 for a maximum, -1 for a
-        minimum and 0 for padding. Gradients are implicit.
+        Kinks count. They come in rising x, padded to `size` with NaN. `kind` is 1 for a maximum,
+        -1 for a minimum and 0 for padding. Gradients are implicit.
         """
         origin, found = _extrema(self, _room(size))
         return found._replace(x=origin.restore(found.x))
@@ -121,7 +130,8 @@ class Curve(Pytree):
     def project(self, basis: Any) -> Any:
         """The `Spline` in a basis with the least integrated squared error over that basis's knots.
 
-        It is this same curve whenever the basis can hold it.
+        It is this same curve whenever the basis can hold it. Where the curve is undefined
+        nothing is fitted, and coefficients that matter only there are zero.
         """
         if not hasattr(basis, "_nearest_to"):
             raise TypeError(
@@ -161,16 +171,26 @@ class PiecewisePolynomial(Curve):
             )
         batch_shape(knots=breaks.shape[:-1], coef=table.shape[:-2])
         dtype = precision(breaks, table)
-        self._set(**vars(_from_powers(*Origin.split(breaks, dtype), cast(table, dtype))))
+        level, polynomials = Origin.zero(table.shape[:-2], dtype), cast(table, dtype)
+        if isinstance(table, Host):
+            level, constants = Origin.split(Host(table.minus()[..., 0]), dtype)
+            polynomials = np.concatenate([constants[..., None], polynomials[..., 1:]], axis=-1)
+        self._set(**vars(_from_powers(*Origin.split(breaks, dtype), level, polynomials)))
 
     @property
     def knots(self) -> Any:
         return self.origin.restore(self.pieces.knots)
 
     @property
-    def coef(self) -> Array:
-        """The polynomials in the form that the constructor takes."""
-        return _to_powers(self)
+    def coef(self) -> Any:
+        """The polynomials as the constructor takes them; in NumPy float64 unless traced."""
+        table, scale = _about_left_knots(self)
+        if is_traced(self):
+            coef = powers.in_units_of_x(table, scale)
+            return coef.at[..., 0].set(self.level.add_to(coef[..., 0]))
+        coef = powers.in_units_of_x(np.asarray(table, float), np.asarray(scale, float), np)
+        coef[..., 0] = self.level.in_float64(coef[..., 0])
+        return coef
 
     @property
     def degree(self) -> int:
@@ -193,24 +213,17 @@ class PiecewisePolynomial(Curve):
 
     def to_scipy(self) -> Any:
         """The same curve as a `scipy.interpolate.PPoly`, with a span for each tail."""
-        from scipy.interpolate import PPoly
+        drift_terms = None if self.pieces.drift is None else self.pieces.drift.shape[-1]
+        return to_ppoly(self.origin.shared_row(self.pieces.knots), self.coef, drift_terms)
 
-        knots = self.origin.shared_row(self.pieces.knots)
-        coef = np.array(_to_powers(self._replace(level=self.level.zeroed())), np.float64)
-        coef[..., 0] = self.level.in_float64(coef[..., 0])
-        wide = np.flatnonzero(np.diff(knots) > 0)
-        breaks, spans = np.r_[knots[wide], knots[-1]], coef[..., wide + 1, :]
-        extrapolate: bool | str = True
-        if self.pieces.drift is None:
-            width = np.ptp(knots) or 1.0
-            about = np.polynomial.Polynomial([-width, 1])
-            terms = self.degree + 1
-            moved = np.array([np.pad((about**k).coef, (0, terms - k - 1)) for k in range(terms)])
-            spans = np.concatenate([coef[..., :1, :] @ moved, spans, coef[..., -1:, :]], axis=-2)
-            breaks = np.r_[knots[0] - width, breaks, knots[-1] + width]
-        else:
-            extrapolate = "periodic" if self.pieces.drift.shape[-1] == 1 else False
-        return PPoly(spans[..., ::-1].swapaxes(-1, -2), breaks, extrapolate, len(self.batch_shape))
+    @property
+    def _cycle(self) -> Any:
+        drift = self.pieces.drift
+        return self.pieces.knots if drift is not None and drift.shape[-1] == 1 else None
+
+    @property
+    def _repeating_knots(self) -> Any:
+        return None if self.pieces.drift is None else self.pieces.knots
 
     def _describe(self) -> str:
         return f"degree={self.degree}, {self.pieces.knots.shape[-1]} knots{batch_note(self)}"
@@ -226,24 +239,24 @@ def from_pieces(pieces: Pieces, origin: Origin, level: Origin | None = None) -> 
 
 
 @jax.jit
-def _from_powers(origin: Origin, knots: Array, coef: Array) -> PiecewisePolynomial:
-    def build(origin: Origin, knots: Array, coef: Array) -> PiecewisePolynomial:
+def _from_powers(origin: Origin, knots: Array, level: Origin, coef: Array) -> PiecewisePolynomial:
+    def build(origin: Origin, knots: Array, level: Origin, coef: Array) -> PiecewisePolynomial:
         ok = in_order(knots)
         knots, coef = frozen_unless(ok, (knots, coef))
         pieces = Pieces(knots, Frame(None, jnp.ones_like(knots[0])), nan_unless(ok, coef))
-        return from_pieces(pieces, origin)
+        return from_pieces(pieces, origin, level)
 
-    rows = knots.shape[:-1]
-    return map_batch(build, (origin, rows), (knots, rows), (coef, coef.shape[:-2]))
+    rows, own = knots.shape[:-1], coef.shape[:-2]
+    return map_batch(build, (origin, rows), (knots, rows), (level, own), (coef, own))
 
 
 @jax.jit
-def _to_powers(curve: Curve) -> Array:
-    def one(curve: Curve) -> Array:
-        pieces = curve._levelled_pieces()
+def _about_left_knots(curve: Curve) -> tuple[Array, Array]:
+    def one(curve: Curve) -> tuple[Array, Array]:
+        pieces = curve._pieces()
         anchor, scale = pieces.frame
         left = (jnp.concatenate([pieces.knots[:1], pieces.knots]) - anchor) / scale
-        return nan_unless(pieces.defined[:, None], powers.taylor(pieces.finite_coef, left, scale))
+        return nan_unless(pieces.defined[:, None], powers.taylor(pieces.finite_coef, left)), scale
 
     return curve._map(one)
 
@@ -251,7 +264,7 @@ def _to_powers(curve: Curve) -> Array:
 @partial(jax.jit, static_argnames="deriv")
 def _evaluate(curve: Curve, points: Points, deriv: int) -> Array:
     def one(curve: Curve, points: Points) -> Array:
-        value = calculus.evaluate(curve._pieces(), curve._origin.offsets(points), deriv)
+        value = calculus.evaluate(curve._pieces(), curve._offsets(points), deriv)
         return value if deriv else curve.level.add_to(value)
 
     return curve._map_points(one, points)

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxspline.polynomial import powers
 from jaxspline.polynomial.spans import Frame, coordinate, find_piece, wrap
-from jaxspline.support.arrays import frozen, take
+from jaxspline.support.arrays import epsilon, frozen, nan_unless, take
 
 
 class Pieces(NamedTuple):
@@ -60,7 +60,11 @@ def evaluate(pieces: Pieces, x: Array, deriv: int = 0) -> Array:
     piece, t, valid = place(knots, frame, pieces.defined, x, drift is not None)
     coef = powers.differentiate(pieces.finite_coef, deriv, frame.scale)
     value = powers.horner_by_piece(coef, piece, t)
-    if drift is not None and drift.size > deriv + 1:
+    if drift is None:  # a flat tail has a value at infinity too
+        for tail, far in ((0, -jnp.inf), (-1, jnp.inf)):
+            reached = (x == far) & pieces.defined[tail] & (coef[tail, 1:] == 0).all()
+            value, valid = jnp.where(reached, coef[tail, 0], value), valid | reached
+    elif drift.size > deriv + 1:
         period = knots[-1] - knots[0]
         drift = powers.differentiate(drift, deriv, period)
         x = jnp.where(valid, x, 0)
@@ -77,26 +81,54 @@ def derivative(pieces: Pieces, order: int) -> Pieces:
     return Pieces(knots, frame, jnp.where(pieces.defined[:, None], coef, jnp.nan), drift)
 
 
+def _primitives(pieces: Pieces) -> tuple[Array, Array]:
+    """Each piece's integral from its left knot (the left tail's from the first); spans' areas."""
+    knots, frame = pieces.knots, pieces.frame
+    coef = powers.integrate(pieces.finite_coef) * frame.scale[:, None]
+    entry = (jnp.concatenate([knots[:1], knots]) - frame.anchor) / frame.scale
+    coef = coef.at[:, 0].set(-powers.horner(coef, entry))
+    return coef, powers.horner(coef[1:-1], pieces.span_ends()[1])
+
+
+def _running(areas: Array) -> Array:
+    """For each piece, the sum over the spans before it."""
+    return jnp.pad(jnp.cumsum(areas), (2, 0))
+
+
 def antiderivative(pieces: Pieces) -> Pieces:
     """The antiderivative that is zero at the first knot."""
     knots, frame, _, drift = pieces
-    coef = powers.integrate(pieces.finite_coef) * frame.scale[:, None]
-    entry = jnp.concatenate([knots[:1], knots])
-    at_entry = powers.horner(coef, (entry - frame.anchor) / frame.scale)
-    areas = powers.horner(coef[1:-1], pieces.span_ends()[1]) - at_entry[1:-1]
-    running = jnp.pad(jnp.cumsum(areas), (2, 0))
-    coef = coef.at[:, 0].add(running - at_entry)
+    coef, areas = _primitives(pieces)
+    coef = coef.at[:, 0].add(_running(areas))
     if drift is not None:
         drift = powers.integrate(drift) * (knots[-1] - knots[0])
-        drift = drift.at[1].add(running[-1] - drift.sum())
+        drift = drift.at[1].add(areas.sum() - drift.sum())
     defined = pieces.defined & pieces.defined[1:-1].all()
     return Pieces(knots, frame, jnp.where(defined[:, None], coef, jnp.nan), drift)
 
 
 def definite_integral(pieces: Pieces, a: Array, b: Array) -> Array:
-    known = jnp.isfinite(a) & jnp.isfinite(b)
-    ends = evaluate(antiderivative(pieces), jnp.where(known[None], jnp.stack([a, b]), jnp.nan))
-    return jnp.where(jnp.isnan(ends).any(axis=0), jnp.nan, ends[1] - ends[0])
+    """Unlike a difference of antiderivatives, it takes no rounding from outside the limits."""
+    limits = jnp.stack([a, b])
+    if pieces.drift is not None:
+        ends = evaluate(antiderivative(pieces), limits)
+        return nan_unless(~jnp.isnan(ends).any(axis=0), ends[1] - ends[0])
+    for tail, far in ((0, -jnp.inf), (-1, jnp.inf)):
+        adds_nothing = (limits == far) & (pieces.coef[tail] == 0).all()
+        limits = jnp.where(adds_nothing, pieces.knots[tail], limits)
+    coef, areas = _primitives(pieces)
+    piece, t, valid = place(pieces.knots, pieces.frame, pieces.defined, limits, False)
+    # Multiples of one quantum add up exactly, and what remains of each area is tiny.
+    total = jnp.maximum(frozen(abs(areas).sum()), jnp.finfo(a.dtype).tiny / epsilon(a))
+    quantum = jnp.ldexp(2 * epsilon(a) * jnp.ones_like(total), jnp.frexp(total)[1])
+    coarse = frozen(jnp.round(areas / quantum) * quantum)
+    undefined = (~pieces.defined[1:-1]).astype(a.dtype)
+    whole, rest, gaps = (
+        jnp.diff(take(_running(part), piece), axis=0)[0]
+        for part in (coarse, areas - coarse, undefined)
+    )
+    partial = powers.horner_by_piece(coef, piece, t)
+    return nan_unless(valid.all(axis=0) & (gaps == 0), whole + (rest + (partial[1] - partial[0])))
 
 
 def roughness(pieces: Pieces, order: int) -> Array:

@@ -38,12 +38,15 @@ def differentiate(coef: Array, order: int, scale: Array | None = None) -> Array:
     return coef if scale is None else per_unit(coef, scale[..., None], order)
 
 
-def taylor(coef: Array, t: Array, scale: Array) -> Array:
-    """The same polynomials in powers of the distance in x = scale * t from the points t."""
+def taylor(coef: Array, t: Array) -> Array:
+    """The same polynomials in powers of the distance from the points t."""
     orders = range(coef.shape[-1])
-    return jnp.stack(
-        [horner(differentiate(coef, k, scale), t) / math.factorial(k) for k in orders], -1
-    )
+    return jnp.stack([horner(differentiate(coef, k), t) / math.factorial(k) for k in orders], -1)
+
+
+def in_units_of_x(coef: Any, scale: Any, xp: Any = jnp) -> Any:
+    """From powers of t to powers of x = scale * t, which float32 may be unable to hold."""
+    return xp.stack([per_unit(coef[..., k], scale, k) for k in range(coef.shape[-1])], axis=-1)
 
 
 def per_unit(values: Array, scale: Array, order: int) -> Array:

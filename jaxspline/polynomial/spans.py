@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxspline.support.arrays import frozen, stored, take
+from jaxspline.support.arrays import frozen, stored, take, with_value
 from jaxspline.support.host import ArrayLike, Host, read
 from jaxspline.support.status import Status
 
@@ -70,7 +70,8 @@ def wrap(knots: Array, x: Array) -> Array:
     """Move x by whole periods into the knots' range."""
     period = knots[-1] - knots[0]
     turns = frozen(jnp.where(period > 0, jnp.floor((x - knots[0]) / period), 0))
-    return x - turns * period
+    wrapped = x - turns * period
+    return with_value(jnp.clip(wrapped, knots[0], knots[-1]), wrapped)  # despite rounding
 
 
 def centred_frame(knots: Array) -> Frame:

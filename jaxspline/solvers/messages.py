@@ -69,10 +69,26 @@ def slope_variance(precision: Array) -> Array:
     return jnp.where(known, reciprocal(jnp.where(known, precision, 1)), 0)
 
 
-def _in_parallel(first: Array, second: Array, inverse_sum: Array) -> Array:
-    """`first * second * inverse_sum`, in the order that cannot underflow."""
+@jax.custom_jvp
+def _shares(first: Array, second: Array) -> tuple[Array, Array, Array]:
+    """The reciprocal of the sum of two variances, and each one's share of that sum."""
+    inverse = 1 / (first + second)
+    return inverse, first * inverse, second * inverse
+
+
+@_shares.defjvp
+def _shares_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    # In this form no derivative is ever multiplied by a vague variance, which would overflow.
+    inverse, first, second = shares = _shares(*primals)
+    d_first, d_second = (tangent * inverse for tangent in tangents)
+    moved = d_first * second - d_second * first
+    return shares, (-(d_first + d_second) * inverse, moved, -moved)
+
+
+def _in_parallel(first: Array, second: Array, first_share: Array, second_share: Array) -> Array:
+    """The product over the sum, from the larger share, which cannot have underflowed."""
     smaller = first < second
-    return jnp.where(smaller, first, second) * (jnp.where(smaller, second, first) * inverse_sum)
+    return jnp.where(smaller, first, second) * jnp.where(smaller, second_share, first_share)
 
 
 def advance(message: Message, gap: Array, diffusion: Array) -> tuple[Message, Array]:
@@ -98,13 +114,13 @@ def advance(message: Message, gap: Array, diffusion: Array) -> tuple[Message, Ar
 def observe(message: Message, y: Array, noise: Array) -> tuple[Message, Array]:
     """Add the cost `(f - y)**2 / noise`. Also returns how much the least cost rises."""
     variance, lever, mean, precision, pull = message
-    weight = reciprocal(variance + noise)
-    kept, miss, torque = noise * weight, mean - y, weight * lever
+    weight, gain, kept = _shares(variance, noise)
+    miss, torque = mean - y, weight * lever
     sharper = precision + torque * lever
     seen = Message(
-        _in_parallel(variance, noise, weight),
+        _in_parallel(variance, noise, gain, kept),
         lever * kept,
-        mean - (variance * weight) * miss,
+        mean - gain * miss,
         sharper,
         pull + torque * miss,
     )
@@ -115,13 +131,12 @@ def observe(message: Message, y: Array, noise: Array) -> tuple[Message, Array]:
 
 def join(left: Message, right: Message) -> Message:
     """The sum of two costs at one point."""
-    weight = reciprocal(left.variance + right.variance)
-    of_left, of_right = right.variance * weight, left.variance * weight
+    weight, of_right, of_left = _shares(left.variance, right.variance)
     arm = left.lever - right.lever
     precision = left.precision + right.precision + weight * arm * arm
     pull = left.pull + right.pull + weight * arm * (left.mean - right.mean)
     return Message(
-        _in_parallel(left.variance, right.variance, weight),
+        _in_parallel(left.variance, right.variance, of_right, of_left),
         of_left * left.lever + of_right * right.lever,
         of_left * left.mean + of_right * right.mean,
         precision,

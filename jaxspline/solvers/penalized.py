@@ -87,7 +87,7 @@ class Factors(NamedTuple):
     log_det: Array
 
 
-def geometric_mean(values: Array) -> Array:
+def log_geometric_mean(values: Array) -> Array:
     """The log of the geometric mean of the positive values."""
     positive = values > 0
     logs = jnp.log(jnp.where(positive, values, 1))
@@ -118,8 +118,8 @@ def build_system(
         triangle = triangle.reshape(len(triangle), -1, size).sum(axis=1)
 
     data_weight, stiffness = (triangle**2).sum(axis=0), frozen(penalty**2).sum(axis=0)
-    log_weight = geometric_mean((triangle**2).sum(axis=1))
-    log_balance = log_weight - geometric_mean(jnp.where(data_weight > 0, stiffness, 0))
+    log_weight = log_geometric_mean((triangle**2).sum(axis=1))
+    log_balance = log_weight - log_geometric_mean(jnp.where(data_weight > 0, stiffness, 0))
     # A knot repeated at an end leaves a function that is zero everywhere.
     dead = (data_weight == 0) & (stiffness == 0) & (len(penalty) > 0)
     support = jnp.sqrt(jnp.minimum(data_weight * jnp.exp(-log_weight), 1))
@@ -285,6 +285,10 @@ def _nearby(system: System, log_lam: Array) -> Solution:
     change = variation(fit + rough)
     root, log_det = dense.near_identity(change[:-1, :-1])
     step = jnp.append(-matmul(root, matmul(change[:-1, -1], root)), jnp.ones(1, coef.dtype))
+    # Refine once, from residuals: in the sums, a heavy point's rounding swamps the light ones.
+    residual = cross - (gram * matmul(local, step)[:, None, :]).sum(axis=-1)
+    slack = einsum("pa,pai->i", residual, local) - matmul(matmul(rows, step), rows)
+    step = step.at[:-1].add(matmul(root, matmul(variation(slack[:-1]), root)))
     df = (root * matmul(fit[:-1, :-1], root)).sum()
     rows = matmul(system.penalty_rows, dense.invert_triangle(system.penalty))
     log_det -= count * log_lam + dense.near_identity(variation(matmul(rows.T, rows)))[1]

@@ -97,14 +97,16 @@ class Smoother(NamedTuple):
             return where.sum(dtype=jnp.int32).astype(y.dtype)
 
         def logs(values: Array) -> Array:
-            return jnp.log(jnp.where(values > 0, frozen(values), 1))
+            """Rough, which is enough for a scale, and far quicker than the real thing."""
+            mantissa, exponent = jnp.frexp(jnp.where(values > 0, frozen(values), 1))
+            return (exponent.astype(y.dtype) + 2 * mantissa - 2) * math.log(2)
 
         present = weights.astype(bool)
         n, spans = count(present), count(gaps > 0)
         log_weight = 0.0 if weights.dtype == bool else divide(logs(weights).sum(), n)
         log_gap = divide(logs(gaps).sum(), spans)
         scatter = jnp.sqrt(jnp.maximum(divide((logs(gaps) ** 2).sum(), spans) - log_gap**2, 0))
-        log_balance = log_weight - 3 * jnp.log(jnp.maximum(spans, 1))
+        log_balance = jnp.maximum(log_weight + 3 * log_gap, 0.8 * math.log(jnp.finfo(y.dtype).tiny))
         sites = Sites(gaps, weights, log_balance)
         rounding = n * jnp.exp(log_weight + jnp.zeros_like(n)) * (ROUNDING * epsilon(y)) ** 2
         sizes = Sizes(n, jnp.minimum(spans + 1, 2), spans + 1, rounding)
@@ -112,7 +114,7 @@ class Smoother(NamedTuple):
         margin = jnp.where(n > spans + 1, math.log(1e-7), math.log(1e-4))
         roughest = log_weight + 3 * (log_gap - 1.5 * scatter) + margin
         return Smoother(
-            sites, y, sizes, jnp.maximum(roughest, log_balance + 2 * math.log(epsilon(y)))
+            sites, y, sizes, jnp.maximum(roughest, log_balance + 2.5 * math.log(epsilon(y)))
         )
 
     def solve(self, log_lam: Array) -> Smoothed:

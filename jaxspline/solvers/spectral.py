@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxspline.solvers.dense import singular
 from jaxspline.solvers.penalized import Solution, System, factorise
@@ -23,6 +23,8 @@ class Spectrum(NamedTuple):
     response: Array
     # The coefficients of each mode, in columns.
     modes: Array
+    # The fit in the null space, which is taken out first so that none of it leaks into the modes.
+    free_coef: Array
     unexplained: Array
     n: Array
 
@@ -42,7 +44,7 @@ class Spectrum(NamedTuple):
             residual_df=(self.n - self.seen.sum(dtype=kept.dtype)) + shrunk.sum(),
             log_det=jnp.log1p(self._stretch() * jnp.exp(self.log_reference - log_lam)).sum(),
         )
-        coef = matmul(self.modes, jnp.sqrt(self.data) * self.response / total)
+        coef = self.free_coef + matmul(self.modes, jnp.sqrt(self.data) * self.response / total)
         root = self.modes * jnp.where(self.seen, 1 / jnp.sqrt(total), 0)[None, :]
         return Solution(coef, root, summary)
 
@@ -62,8 +64,22 @@ class Spectrum(NamedTuple):
         return jnp.linspace(jnp.minimum(lo, hi - 1), hi, GRID_SIZE)
 
 
+def _without_free_fit(system: System) -> tuple[System, Array]:
+    """Gram-Schmidt on the null space's columns and the response, carrying their coefficients."""
+    rows, order = len(system.design), system.idle.size
+    columns = jnp.concatenate([system.design, system.to_coef]).T[len(system.penalty) :]
+    remaining = jnp.concatenate([columns, jnp.pad(system.response, (0, len(system.to_coef)))[None]])
+
+    def remove(index: Array, remaining: Array) -> Array:
+        products = (remaining[:, :rows] * remaining[index, None, :rows]).sum(axis=1)
+        return remaining - divide(products, products[index])[:, None] * remaining[index, None]
+
+    last = lax.fori_loop(0, order, remove, remaining)[-1]
+    return system._replace(response=last[:rows]), -last[rows:]
+
+
 def decompose(system: System) -> Spectrum:
-    system = frozen(system)
+    system, free_coef = _without_free_fit(frozen(system))
     size, order = system.design.shape[1], system.idle.size
     # The modes span about size**(2 * order) in lam. The first SVD resolves twice as many decades
     # above the reference as below it.
@@ -97,6 +113,7 @@ def decompose(system: System) -> Spectrum:
         penalty=penalty,
         response=response,
         modes=matmul(system.to_coef, matmul(factors.whitener, rotation.T)),
+        free_coef=free_coef,
         unexplained=system.unexplained + (unseen**2).sum(),
         n=system.n,
     )

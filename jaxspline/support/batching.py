@@ -79,6 +79,11 @@ def _without_axis(tree: Any, shape: Shape, rank: int) -> tuple[Any, Shape]:
     )
 
 
+def with_queries(batch: Shape, *queries: Any) -> list[tuple[Any, Shape]]:
+    """Queries as arguments of `map_batch`, beside a batch of curves."""
+    return [(query, query_batch(batch, query.shape)) for query in queries]
+
+
 def query_batch(batch: Shape, query: Shape, name: str = "x") -> Shape:
     """The leading axes of a query that pair up with a batch of curves."""
     if not batch or len(query) <= 1:

@@ -71,6 +71,8 @@ def _read_host(values: ArrayLike, name: str) -> Host:
     if array.dtype.kind == "O":
         array = _from_objects(array, name)
     if array.dtype.kind in "Mm":
+        if array.dtype.kind == "m" and np.datetime_data(array.dtype)[0] in "YM":
+            raise _not_real(name, "months or years, which have no fixed length")
         return _read_times(array)
     if array.dtype.kind in "iub":
         return _read_integers(array)
@@ -82,14 +84,27 @@ def _read_host(values: ArrayLike, name: str) -> Host:
 
 
 def _from_objects(array: NDArray[Any], name: str) -> NDArray[Any]:
-    if any(isinstance(item, datetime.date) for item in array.flat):
+    array = np.array([_plain(item) for item in array.flat], object).reshape(array.shape)
+    if any(isinstance(item, datetime.date | np.datetime64) for item in array.flat):
         return array.astype("datetime64[us]")
+    if any(isinstance(item, datetime.timedelta | np.timedelta64) for item in array.flat):
+        return array.astype("timedelta64[us]")
     if any(isinstance(item, str | bytes) for item in array.flat):
         raise _not_real(name, "text")
     try:
         return array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise _not_real(name, f"other objects ({error})") from None
+
+
+def _plain(item: Any) -> Any:
+    """None for any kind of missing value, and UTC for a time with a zone."""
+    unequal = item != item  # true of NaN and NaT; pandas's NA answers with itself
+    if unequal is True or (unequal is item and not isinstance(item, bool | np.bool_)):
+        return None
+    if isinstance(item, datetime.datetime) and item.tzinfo:
+        return item.astimezone(datetime.UTC).replace(tzinfo=None)
+    return item
 
 
 def _read_integers(array: NDArray[Any]) -> Host:

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpy.typing import NDArray
 
-from jaxspline.support.arrays import frozen, is_traced
+from jaxspline.support.arrays import frozen, is_traced, variation
 from jaxspline.support.host import Host, Values, as_dates, cast, is_dated
 from jaxspline.support.pytree import Pytree, static
 
@@ -30,6 +29,17 @@ class Points(Pytree):
     # Whether the host has already subtracted the origin.
     shifted: bool = static()
 
+    @staticmethod
+    def exactly(x: Values, dtype: np.dtype) -> "Points":
+        """In as many terms as it takes to keep every digit."""
+        first = cast(x, dtype)
+        if not isinstance(x, Host) or (x.remainder is None and x.value.itemsize <= dtype.itemsize):
+            return Points((first,), False)
+        with np.errstate(invalid="ignore"):
+            second = cast(np.nan_to_num(x.minus(first)), dtype)
+            third = cast(np.nan_to_num(x.minus(first, second)), dtype)
+        return Points((first, second, third), False)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.terms[0].shape
@@ -41,58 +51,81 @@ class Origin(Pytree):
     high: Any
     low: Any
     dated: bool = static()
+    # For a curve that repeats, what rounding took off its period.
+    period_error: Any = None
 
     @staticmethod
-    def zero(shape: tuple[int, ...], dtype: np.dtype, dated: bool = False) -> "Origin":
-        return Origin(np.zeros(shape, dtype), np.zeros(shape, dtype), dated)
+    def zero(shape: tuple[int, ...], dtype: np.dtype) -> "Origin":
+        return Origin(np.zeros(shape, dtype), np.zeros(shape, dtype), False)
 
     @staticmethod
-    def split(values: Values, dtype: np.dtype, used: Any = True) -> tuple["Origin", Any]:
+    def split(
+        values: Values, dtype: np.dtype, used: Any = True, *, periodic: bool = False
+    ) -> tuple["Origin", Any]:
         """An origin for each row of values, set by the entries `used`, and the offsets from it."""
-        zero = Origin.zero(values.shape[:-1], dtype, is_dated(values))
+        zeros = np.zeros(values.shape[:-1], dtype)
+        origin = Origin(zeros, zeros, is_dated(values), zeros if periodic else None)
         if not isinstance(values, Host) or (values.remainder is None and dtype == np.float64):
-            return zero, cast(values, dtype)
+            return origin, cast(values, dtype)
         rounded = values.value if values.remainder is None else values.minus()
-        least = np.fmin.reduce(rounded, axis=-1, initial=np.inf, where=used)
-        greatest = np.fmax.reduce(rounded, axis=-1, initial=-np.inf, where=used)
         with np.errstate(invalid="ignore", over="ignore"):
+            least, greatest = _extremes(rounded, used)
             target = far_offset(least, greatest, np)
-            if not target.any():
-                return zero, cast(rounded, dtype)
-            high = target.astype(dtype)
-            low = np.where(abs(target - high) > greatest - least, target - high, 0).astype(dtype)
-            offsets = values.minus(high[..., None], low[..., None])
-        return Origin(high, low, zero.dated), cast(offsets, dtype)
+            if target.any():
+                high = target.astype(dtype)
+                low = np.where(abs(target - high) > greatest - least, target - high, 0)
+                origin = origin._replace(high=high, low=low.astype(dtype))
+                rounded = values.minus(high[..., None], origin.low[..., None])
+            if periodic:
+                least, greatest = _extremes(rounded, used)
+                error = (greatest - least) - (cast(greatest, dtype) - cast(least, dtype))
+                origin = origin._replace(period_error=cast(np.nan_to_num(error), dtype))
+        return origin, cast(rounded, dtype)
 
-    def locate(self, x: Values, dtype: np.dtype, name: str = "x") -> Points:
-        """Prepare positions for `offsets`, subtracting on the host whenever that is possible."""
-        if is_dated(x) and not self.dated:
-            raise TypeError(f"{name} holds dates, but the knots are plain numbers. Use one kind.")
-        if not isinstance(x, Host):
-            return Points((cast(x, dtype),), False)
-        if not is_traced(self.high, self.low) and np.size(self.high):
-            high, low = np.asarray(self.high), np.asarray(self.low)
-            if not (high.any() or low.any()):
-                return Points((cast(x, dtype),), True)
-            if (high == high.flat[0]).all() and (low == low.flat[0]).all():
-                return Points((cast(x.minus(high.flat[0], low.flat[0]), dtype),), True)
-        first = cast(x, dtype)
-        if x.remainder is None and x.value.itemsize <= dtype.itemsize:
-            return Points((first,), False)
-        with np.errstate(invalid="ignore"):
-            second = cast(np.nan_to_num(x.minus(first)), dtype)
-            third = cast(np.nan_to_num(x.minus(first, second)), dtype)
-        return Points((first, second, third), False)
+    def locate(self, x: Values, dtype: np.dtype, name: str = "x", cycle: Any = None) -> Points:
+        """Prepare positions for `offsets`, subtracting on the host whenever that is possible.
 
-    def offsets(self, points: Points) -> Array:
-        """Positions measured from this origin, for one curve."""
+        Args:
+            x: a batch of origins pairs with its leading axes.
+            cycle: the knots of a curve that repeats. Many periods out, float32 would lose the
+                phase, so x is wrapped first.
+        """
+        if isinstance(x, Host) and x.dated != self.dated and not np.isnan(x.value).all():
+            kinds = ("dates", "plain numbers") if x.dated else ("plain numbers", "dates")
+            raise TypeError(f"{name} holds {kinds[0]}, but the knots are {kinds[1]}. Use one kind.")
+        batch = np.shape(self.high)
+        if not isinstance(x, Host) or is_traced(self, cycle) or (batch and batch != x.shape[:-1]):
+            return Points.exactly(x, dtype)
+        high, low = self._host_parts(x)
+        wraps = cycle is not None and dtype == np.float32
+        if not (wraps or high.any()):
+            return Points((cast(x, dtype),), True)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            offsets = x.minus(high, low)
+            if wraps:
+                knots = np.asarray(cycle)
+                period = np.float64(knots[..., -1] - knots[..., 0]) + np.asarray(self.period_error)
+                period, start = period.reshape(high.shape), knots[..., 0].reshape(high.shape)
+                offsets = offsets - np.where(period > 0, (offsets - start) // period * period, 0)
+        return Points((cast(offsets, dtype),), True)
+
+    def offsets(self, points: Points, cycle: Array | None = None) -> Array:
+        """Positions measured from this origin, for one curve; less whole periods, with `cycle`."""
         first, *rest = points.terms
         if points.shifted:
             return first
         high, low = frozen((self.high, self.low))
         if not rest:
             return (first - high) - low
-        return ((first - high) + (rest[0] - low)) + rest[1]
+        offsets = ((first - high) + (rest[0] - low)) + rest[1]
+        if cycle is None:
+            return offsets
+        # The remainder of a float is exact, so each term is wrapped before they are added.
+        period = jnp.where(cycle[-1] > cycle[0], cycle[-1] - cycle[0], 1)
+        whole = frozen(period)
+        phase = sum(lax.rem(term, whole) for term in (*points.terms, -high, -low))
+        turns = jnp.where(jnp.isfinite(offsets), (offsets - phase) / whole, 0)
+        return phase - turns * (frozen(self.period_error) + variation(period))
 
     def add_to(self, offsets: Array) -> Array:
         """Offsets back in the user's units, rounded to their dtype. Batch axes lead."""
@@ -123,9 +156,11 @@ class Origin(Pytree):
             )
         return rows[0]
 
-    def zeroed(self) -> "Origin":
-        return jax.tree.map(np.zeros_like, self)
-
     def _host_parts(self, offsets: Any) -> list[NDArray[Any]]:
         trailing = (..., *[None] * (offsets.ndim - np.ndim(self.high)))
         return [np.asarray(part, np.float64)[trailing] for part in (self.high, self.low)]
+
+
+def _extremes(values: NDArray[Any], used: Any) -> tuple[Any, Any]:
+    least = np.fmin.reduce(values, axis=-1, initial=np.inf, where=used)
+    return least, np.fmax.reduce(values, axis=-1, initial=-np.inf, where=used)

@@ -33,7 +33,13 @@ def host_order(x: Any) -> Any:
         return None
     if isinstance(x, jax.Array) and {device.platform for device in x.devices()} != {"cpu"}:
         return None
-    x = np.asarray(x)
+    return stable_order(np.asarray(x))
+
+
+def stable_order(x: Any) -> Any:
+    """Of the last axis of a NumPy array."""
+    if x.ndim > 1:
+        return np.argsort(x, axis=-1, kind="stable").astype(np.int32)
     if (x[1:] >= x[:-1]).all():
         return np.arange(x.size, dtype=np.int32)
     order = np.argsort(x)

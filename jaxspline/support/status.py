@@ -24,6 +24,7 @@ class Status(enum.IntEnum):
     CONFLICTING_DATA = 12
     NOT_PERIODIC = 13
     BAD_SLOPES = 14
+    LOSS_WITHOUT_DIGITS = 15
 
     @property
     def message(self) -> str:
@@ -75,10 +76,13 @@ _MESSAGES = {
         'bc="periodic" needs the same y at the least and the greatest x. Append the first point '
         "again, one period later."
     ),
+    Status.LOSS_WITHOUT_DIGITS: (
+        "y lies on an offset so large that loss would see little but rounding error. Subtract "
+        "the offset from y, or use float64."
+    ),
     Status.BAD_SLOPES: "slopes must be finite.",
     Status.BAD_LOSS: (
-        "loss was not finite at any step. It must be defined for every prediction, negative "
-        "ones included."
+        "loss was not finite. It must be defined for every prediction, negative ones included."
     ),
 }
 

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxspline.fitting.data import Columns, Data, Sample, row_faults, usable_rows
 from jaxspline.support.batching import Shape
 from jaxspline.support.checks import whole_number
-from jaxspline.support.host import cast
+from jaxspline.support.host import Host, Values, cast
 from jaxspline.support.origin import Origin, Points
 from jaxspline.support.pytree import Pytree, static
-from jaxspline.support.sorting import device_order, host_order
+from jaxspline.support.sorting import device_order, host_order, stable_order
 from jaxspline.support.status import Status, first_fault
 
 MAX_FOLDS = 1000
@@ -52,7 +53,7 @@ class Folds(Pytree):
     def arguments(self) -> list[tuple[Any, Shape]]:
         return [(self.order, () if self.order is None else self.order.shape[:-1])]
 
-    def hold_out(self, sample: Sample, data: Data, origin: Origin, order: Any) -> HeldOut:
+    def hold_out(self, sample: Sample, data: Data, place: Any, order: Any) -> HeldOut:
         order = device_order(sample.x, sample.present) if order is None else order
         present = sample.present
         rank = jnp.cumsum(present[order], dtype=jnp.int32)
@@ -80,8 +81,10 @@ class ValidationSet(Pytree):
         parts = (self.x, self.y, self.weights)
         return [(part, () if part is None else part.shape[:-1]) for part in parts]
 
-    def hold_out(self, sample: Sample, data: Data, origin: Origin, *own: Any) -> HeldOut:
-        x, weights = origin.offsets(own[0]), own[2]
+    def hold_out(
+        self, sample: Sample, data: Data, place: Callable[[Points], Array], *own: Any
+    ) -> HeldOut:
+        x, weights = place(own[0]), own[2]
         y = data.level.offsets(own[1]) - (sample.units.level.high - data.level.high)
         usable = usable_rows(x, y, weights)
         fault = row_faults(x, y, weights).max()
@@ -99,7 +102,12 @@ Validation = Folds | ValidationSet
 
 
 def read_validation(
-    validation: Any, data: Data, locate: Callable[..., Points], key: Array | None, presorted: bool
+    validation: Any,
+    x_given: Values,
+    data: Data,
+    locate: Callable[..., Points],
+    key: Array | None,
+    presorted: bool,
 ) -> Validation:
     if isinstance(validation, tuple | list):
         if len(validation) not in (2, 3):
@@ -123,8 +131,9 @@ def read_validation(
     )
     if key is not None:
         return Folds(count, False, jax.random.permutation(key, data.y.shape[-1]))
-    return Folds(
-        count,
-        contiguous,
-        None if presorted or len(data.x.terms) > 1 else host_order(data.x.terms[0]),
-    )
+    if presorted:
+        return Folds(count, contiguous, None)
+    # From x as it was given, since a periodic basis may have wrapped it.
+    if isinstance(x_given, Host):
+        return Folds(count, contiguous, stable_order(Origin.split(x_given, np.dtype(float))[1]))
+    return Folds(count, contiguous, host_order(x_given))

@@ -13,7 +13,7 @@ from jaxspline.fitting.data import Columns, Data, Sample
 from jaxspline.fitting.fit import raise_if_failed
 from jaxspline.fitting.penalized import data_for, read_penalty
 from jaxspline.fitting.smoothness import Smoothness
-from jaxspline.support.arrays import common_precision, divide, frozen_unless, nan_unless
+from jaxspline.support.arrays import common_precision, divide, epsilon, frozen_unless, nan_unless
 from jaxspline.support.batching import Shape, batch_shape, map_batch
 from jaxspline.support.host import ArrayLike
 from jaxspline.support.pytree import Pytree, static
@@ -117,7 +117,7 @@ class Task(Pytree):
         key: Array | None,
     ) -> "Task":
         held_out = read_validation(
-            validation, data, model.points, key, isinstance(model, Smoothing)
+            validation, columns.x, data, model.points, key, isinstance(model, Smoothing)
         )
         batch_shape(
             data=columns.batch_shape,
@@ -137,11 +137,12 @@ class Task(Pytree):
             safe, sample, log_unit, status = model.prepare(
                 data, smoothness, smoothness.lam_status()
             )
-            held_out = task.validation.hold_out(sample, data, model.origin, *rest[4:])
+            held_out = task.validation.hold_out(sample, data, safe.place, *rest[4:])
             status = first_fault(
                 (status != 0, status),
                 (held_out.status != 0, held_out.status),
                 (safe.undefined_at(held_out.x), Status.OUTSIDE_KNOTS),
+                (task.loss is not None and _swamped(sample), Status.LOSS_WITHOUT_DIGITS),
             )
             inputs = frozen_unless(status == 0, (safe, smoothness, sample, held_out))
             options = (task.validation.count, task.loss)
@@ -154,6 +155,12 @@ class Task(Pytree):
         return map_batch(
             one, *shared, *arguments, *task.data.arguments(), *task.validation.arguments()
         )
+
+
+def _swamped(sample: Sample) -> Array:
+    """Whether y, back on its offset, is rounded by more than a thousandth of its spread."""
+    rounding = epsilon(sample.y) * abs(sample.units.level.high)
+    return (rounding > 1e-3 * sample.units.y_scale) & (sample.y != 0).any()
 
 
 class Problem(NamedTuple):
@@ -205,6 +212,9 @@ def _loss_of_batch(task: Task) -> tuple[Array, Array]:
     def one(problem: Problem) -> tuple[Array, Array]:
         log_lam = problem.smoothness.given_to_solver(problem.log_unit)
         score = problem.score(problem.trial(problem.model).predict(log_lam))
-        return problem.in_user_units(score), problem.status
+        status = first_fault(
+            (problem.status != 0, problem.status), (jnp.isnan(score), Status.BAD_LOSS)
+        )
+        return problem.in_user_units(score), status
 
     return task.map(one)

@@ -17,7 +17,7 @@ from jaxspline.bases.penalties import Penalty
 from jaxspline.fitting import penalized, smoothing
 from jaxspline.fitting.data import Data, Sample, clean
 from jaxspline.fitting.fit import Fit
-from jaxspline.fitting.sites import from_sites, in_order, x_unit
+from jaxspline.fitting.sites import from_sites, sorted_by_x, x_unit
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.polynomial.pieces import evaluate
 from jaxspline.polynomial.powers import horner_by_piece
@@ -57,6 +57,9 @@ class OnBasis(Pytree):
 
     def points(self, x: Values, dtype: np.dtype) -> Points:
         return self.basis._points(x, dtype, "x_val")
+
+    def place(self, points: Points) -> Array:
+        return self.origin.offsets(points, self.basis._cycle)
 
     def with_knots(self, offsets: Array) -> "OnBasis":
         return self._replace(basis=self.basis._replace(offsets=offsets))
@@ -114,13 +117,16 @@ class Smoothing(Pytree):
     def points(self, x: Values, dtype: np.dtype) -> Points:
         return self.origin.locate(x, dtype, "x_val")
 
+    def place(self, points: Points) -> Array:
+        return self.origin.offsets(points)
+
     def with_knots(self, offsets: Array) -> "Smoothing":
         return self
 
     def prepare(
         self, data: Data, smoothness: Smoothness, fault: Array
     ) -> tuple["Smoothing", Sample, Array, Array]:
-        sample = in_order(clean(data, self.origin), self.order)
+        sample = sorted_by_x(clean(data, self.origin), self.order)
         status = first_fault((sample.status != 0, sample.status), (fault != 0, fault))
         return self, sample, smoothing.log_lam_unit(sample), status
 

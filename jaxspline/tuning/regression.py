@@ -11,7 +11,7 @@ from jaxspline.bases.basis import MAX_DEGREE, Basis
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import check_basis
 from jaxspline.fitting.data import Columns
-from jaxspline.fitting.default_basis import basis_at_quantiles, quantiles_of_data
+from jaxspline.fitting.default_basis import bsplines_on, quantiles_of_data
 from jaxspline.fitting.fit import Fit, Selection, raise_if_failed
 from jaxspline.fitting.penalized import MAX_SIZE, data_for, fit_batch
 from jaxspline.fitting.smoothness import Smoothness
@@ -70,7 +70,7 @@ def regression_spline(
         count = whole_number(count, name, most=MAX_SIZE - degree - 1) + 2
         origin, data = columns.with_own_origin()
         knots = quantiles_of_data(data, count if given else tuple(range(2, count + 1)))
-        basis = basis_at_quantiles(origin, knots if given else knots[..., -1, :], degree)
+        basis = bsplines_on(origin, knots if given else knots[..., -1, :], degree)
     else:
         data = data_for(basis, penalty, columns)
     unpenalized = Smoothness.read(0.0, None, data.y.dtype)

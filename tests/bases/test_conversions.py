@@ -81,3 +81,14 @@ def test_smoothing_splines_go_to_scipy_with_their_tails(pick):
     x, y, _ = sample()
     fit = js.smoothing_spline(np.round(x, 1), np.stack([y, y + 5]), lam=1e-3)
     close(fit.spline.to_scipy()(5 * AT - 2), fit(5 * AT - 2), pick(1e-12, 1e-5))
+
+
+def test_projection_of_a_periodic_curve_over_many_periods():
+    wave = js.Spline(js.PeriodicBasis(KNOTS), COEF[0, :7])
+    mean = wave.project(js.BSplineBasis([3.2, 23.5], 0)).coef[0]
+    close(mean, wave.integrate(3.2, 23.5) / 20.3, 1e-5, 1)
+
+
+def test_rounded_ends_still_cover_the_data_in_scipy():
+    spline = js.Spline(js.BSplineBasis([0.1, 0.7]), COEF[0, :4])
+    close(spline.to_scipy()([0.1, 0.7]), COEF[0, [0, 3]], 1e-5)

@@ -69,3 +69,8 @@ def test_knot_helpers_are_differentiable(float64):
 def test_faults(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_a_bad_row_leaves_shared_gradients_alone():
+    logits = jnp.array([[0.0, 0.0], [jnp.nan, 0.0]])
+    close(jax.grad(lambda hi: js.knots_from_logits(logits, 0, hi)[0].sum())(1.0), 1.5, 1e-6)

@@ -86,6 +86,7 @@ def test_batches_have_their_own_x_and_slopes_and_fail_alone():
     [
         ({"x": np.r_[0, KNOTS[:-1]]}, "different values at one x"),
         ({"y": KNOTS, "bc": "periodic"}, "same y"),
+        ({"x": [0, 1, 1, 2], "y": [0, 1, 5, 1e6]}, "different values at one x"),
         ({"bc": "free"}, "'natural'"),
         ({"degree": 2}, "1 or 3"),
         ({"slopes": (1, 1)}, "clamped"),

@@ -229,3 +229,19 @@ def test_faults(fitter, change, error, words):
 
 def test_every_status_has_a_message():
     assert len({status.message for status in js.Status}) == len(js.Status)
+
+
+@both
+def test_gradients_survive_large_y_and_a_heavy_point(fitter):
+    """Adding one to all y adds one to the curve."""
+    pull = jax.jit(jax.grad(lambda y, weights: fitter(X, y, weights=weights)(0.5)))
+    for scale, heavy in [(1e12, 1), (1, 1e8)]:
+        close(pull(scale * Y, np.where(np.arange(60) == 20, heavy, W)).sum(), 1, 1e-3)
+
+
+@with_own_knots
+def test_one_far_x_does_not_spoil_float32(fitter):
+    x = np.where(X.max() == X, 999_999, X)
+    with jax.enable_x64(True):
+        expected = np.asarray(fitter(x, Y, weights=W)(AT[:36]))
+    close(fitter(x, Y, weights=W)(AT[:36]), expected, 1e-2)

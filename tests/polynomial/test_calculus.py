@@ -110,3 +110,15 @@ def test_calculus_is_differentiable(float64):
         return jnp.concatenate([*results, spline.integrate(value - 1, value + 0.6)[None]])
 
     check_derivatives(everything, (COEF[:10], KNOTS, 0.1), order=2)
+
+
+def test_an_integral_takes_nothing_from_outside_its_limits():
+    for far in (1e6, np.nan):
+        spline = js.Spline(js.BSplineBasis(np.arange(5), 1), [far, 0, 1e-3, 1e-3, 1e-3])
+        close(spline.integrate(2, 4), 2e-3, 1e-5)
+
+
+def test_flat_tails_reach_infinity():
+    steps = CURVES["steps"]()
+    close(steps.integrate(-np.inf, np.inf), np.diff(KNOTS) @ COEF[:7], 1e-6)
+    close(steps.antiderivative()([-np.inf, np.inf]), [0, np.diff(KNOTS) @ COEF[:7]], 1e-6)

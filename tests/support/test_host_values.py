@@ -111,3 +111,55 @@ def test_float32_stays_float32_when_float64_is_on(float64):
         js.Spline(js.BSplineBasis(np.float32([0, 1])), np.float32([0, 1, 2, 3]))(0.5).dtype
         == np.float32
     )
+
+
+def test_padding_does_not_set_the_origin_when_y_is_traced():
+    x, y = np.where(STEPS > 0, 1.7e9 + STEPS, 0), np.where(STEPS > 0, Y, np.nan)
+    close(jax.jit(lambda y: js.smoothing_spline(x, y).df)(y), js.smoothing_spline(x, y).df, 1e-4)
+
+
+@pytest.mark.parametrize("period", [60, 0.1])
+def test_periodic_curves_keep_their_phase_many_periods_out(period):
+    knots, at = period * np.linspace(0, 1, 5), period * np.array([0.123, 0.83])
+    for curve in (
+        js.Spline(js.PeriodicBasis(knots), [0, 1, 0, -1]),
+        js.interpolating_spline(knots, [0, 1, 0, -1, 0], bc="periodic"),
+    ):
+        far = at + period * 30_000_000
+        close(curve(far), curve(at), 1e-5)
+        close(jax.jit(lambda curve, far=far: curve(far))(curve), curve(at), 1e-5)
+
+
+def test_folds_follow_x_and_not_its_phase():
+    options = {"basis": js.PeriodicBasis([0, 50, 100, 150]), "lam": 1.0, "validation": js.Blocks(3)}
+    on_device = js.validation_loss(jax.numpy.asarray(STEPS), Y, **options)
+    close(js.validation_loss(STEPS, Y, **options), on_device, 1e-5)
+
+
+def test_a_loss_that_would_see_only_rounding_is_refused():
+    with pytest.raises(ValueError, match="Subtract the offset"):
+        js.validation_loss(STEPS, Y + 1e8, lam=1.0, loss=lambda prediction, y: abs(prediction - y))
+
+
+def test_coefficients_survive_units_that_float32_cannot_cube():
+    x = np.arange(5) * 2e16
+    curve = js.interpolating_spline(x, Y[:5])
+    close(curve.to_scipy()(x + 7e15), curve(x + 7e15), 1e-5)
+    ramp = js.PiecewisePolynomial([0, 2], [[1e9 + 1, 0], [1e9 + 1, 1], [1e9 + 3, 0]])
+    close(ramp.solve(1e9 + 1.5), [0.5], 1e-6)
+
+
+def test_python_and_pandas_objects():
+    times = pd.Series(START + STEPS).dt.tz_localize("Europe/Paris")
+    fit = js.smoothing_spline([pd.NaT, *times[1:]], np.array([*Y[:-1], pd.NA], object))
+    assert fit.n == 58
+    assert np.isnan(fit(pd.NaT))
+    elapsed = js.smoothing_spline((times - times.min())[1:-1], Y[1:-1])
+    close(elapsed(pd.Timedelta(seconds=70)), fit(times.min() + pd.Timedelta(seconds=70)), 1e-4)
+    with pytest.raises(TypeError, match="plain numbers"):
+        fit(1.0)
+
+
+def test_values_that_float32_would_flush_to_zero_are_refused():
+    with pytest.raises(ValueError, match="too small for float32"):
+        js.smoothing_spline(STEPS, Y * 1e-50)
