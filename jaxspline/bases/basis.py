@@ -190,7 +190,7 @@ class Basis(Pytree):
         return ok, self._replace(offsets=jnp.where(ok, self.offsets, spare))
 
     def _standardized(self, x: Array) -> Array:
-        """x in fixed units of half the range, from the middle knot, near which digits matter most."""
+        """x in fixed units of half the range, from the middle knot, where digits matter most."""
         knots = frozen(self.offsets)
         return 2 * (x - knots[knots.size // 2]) / (knots[-1] - knots[0])
 

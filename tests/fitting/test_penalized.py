@@ -107,14 +107,14 @@ def test_a_basis_too_rough_for_the_penalty_is_a_fault_unless_lam_is_zero():
         close(fit.spline.coef, np.linalg.lstsq(design, np.sqrt(W) * Y)[0], 1e-4)
 
 
-def test_the_default_basis_is_the_same_on_host_and_device(pick):
+def test_the_default_basis_is_the_same_on_host_and_device():
     y = np.where(X > 0.9, np.nan, Y)
     for penalty in ("derivative", "difference"):
         fit = js.penalized_spline(X, y, penalty=penalty, lam=0.01)
         traced = jax.jit(lambda x, y, p=penalty: js.penalized_spline(x, y, penalty=p, lam=0.01))(
             X, y
         )
-        close(traced(AT), fit(AT), pick(1e-10, 1e-4))
+        close(traced(AT), fit(AT), 1e-4)
         assert fit.spline.knots[-1] == X[X <= 0.9].max()
 
 

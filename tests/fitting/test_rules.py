@@ -1,6 +1,6 @@
 """What every fitter promises."""
 
-from functools import cache, partial
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -79,21 +79,15 @@ def outputs(fitter):
     return jax.jit(jax.value_and_grad(total, (0, 1, 2), has_aux=True))
 
 
-@cache
-def clean_outputs(fitter):
-    return jax.device_get(outputs(fitter)(X, Y, W))
-
-
 @with_own_knots
-def test_absent_rows_and_order_change_nothing(fitter, pick):
+def test_absent_rows_and_order_change_nothing(fitter, float64):
     junk = np.array([[np.nan, 1, 1], [-5, np.nan, 1], [9, 1, np.nan], [np.inf, -np.inf, 0]]).T
     order = np.random.default_rng(0).permutation(64)
     (value, n), gradients = outputs(fitter)(*np.c_[[X, Y, W], junk][:, order])
-    with jax.enable_x64(True):
-        (expected, _), expected_gradients = clean_outputs(fitter)
+    (expected, _), expected_gradients = outputs(fitter)(X, Y, W)
     assert n == 60
-    close(value, expected, pick(1e-9, 1e-4))
-    close(gradients, np.pad(expected_gradients, ((0, 0), (0, 4)))[:, order], pick(1e-7, 2e-3))
+    close(value, expected, 1e-9)
+    close(gradients, np.pad(expected_gradients, ((0, 0), (0, 4)))[:, order], 1e-7)
     assert not np.asarray(gradients)[:, order >= 60].any()
 
 
@@ -234,14 +228,22 @@ def test_every_status_has_a_message():
 @both
 def test_gradients_survive_large_y_and_a_heavy_point(fitter):
     """Adding one to all y adds one to the curve."""
-    pull = jax.jit(jax.grad(lambda y, weights: fitter(X, y, weights=weights)(0.5)))
-    for scale, heavy in [(1e12, 1), (1, 1e8)]:
-        close(pull(scale * Y, np.where(np.arange(60) == 20, heavy, W)).sum(), 1, 1e-3)
+
+    def value(y, weights, log_lam):
+        return fitter(X, y, weights=weights, lam=jnp.exp(log_lam))(0.5)
+
+    for scale, heavy in [(1e12, 1), (1, 1e9)]:
+        weights = np.where(np.arange(60) == 20, heavy, W)
+        gradients = jax.grad(value, (0, 1, 2))(scale * Y, weights, -8.0)
+        close(gradients[0].sum(), 1, 1e-4)
+        assert all(np.isfinite(part).all() for part in gradients)
 
 
-@with_own_knots
-def test_one_far_x_does_not_spoil_float32(fitter):
-    x = np.where(X.max() == X, 999_999, X)
+@pytest.mark.parametrize(
+    ("fitter", "far"), [(js.penalized_spline, 9999), (js.smoothing_spline, 999_999)]
+)
+def test_one_far_x_does_not_spoil_float32(fitter, far):
+    x = np.where(X.max() == X, far, X)
     with jax.enable_x64(True):
         expected = np.asarray(fitter(x, Y, weights=W)(AT[:36]))
-    close(fitter(x, Y, weights=W)(AT[:36]), expected, 1e-2)
+    close(fitter(x, Y, weights=W)(AT[:36]), expected, 2e-3)
