@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxspline.polynomial import powers
-from jaxspline.polynomial.spans import Frame, coordinate, find_piece, wrap
+from jaxspline.polynomial.spans import Frame, coordinate, find_piece_compactly, wrap
 from jaxspline.support.arrays import epsilon, frozen, nan_unless, take
 
 
@@ -51,7 +51,7 @@ def place(
     finite = jnp.isfinite(x)
     x = jnp.where(finite, x, frozen(knots[0]))
     x = wrap(knots, x) if periodic else x
-    piece = find_piece(knots, x)
+    piece = find_piece_compactly(knots, x)
     return piece, coordinate(frame, piece, x), finite & take(defined, piece)
 
 

@@ -43,7 +43,11 @@ def in_order(knots: Any, xp: Any = jnp) -> Any:
 
 
 def find_piece(knots: Array, x: Array) -> Array:
-    """Binary search, unrolled so that it compiles to one pass over x on every device."""
+    return find_piece_compactly(knots, x).astype(jnp.int32)
+
+
+def find_piece_compactly(knots: Array, x: Array) -> Array:
+    """Binary search, unrolled into one pass over x, in the narrowest integers that will do."""
     knots, x = frozen((knots, x))
     last = knots[-1]
     past_last = jnp.maximum(jnp.nextafter(last, jnp.inf), last + jnp.finfo(last.dtype).tiny)
@@ -51,7 +55,7 @@ def find_piece(knots: Array, x: Array) -> Array:
     edges = jnp.where(knots == last, past_last, knots)
     # NaN compares false with everything, so the search never steps into the padding.
     edges = jnp.pad(edges, (0, 2**levels - knots.size), constant_values=jnp.nan)
-    piece = jnp.zeros_like(x, jnp.int32)
+    piece = jnp.zeros_like(x, np.min_scalar_type(-(2**levels) - 1))
     # The top three levels are quicker as seven comparisons, which need no gather.
     levels = max(levels - 3, 0)
     for edge in range(2**levels, knots.size + 1, 2**levels):

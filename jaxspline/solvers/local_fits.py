@@ -49,6 +49,7 @@ class Observations(NamedTuple):
             inputs: Any, piece: Array, x: Array, y: Array, w: Array, *fold: Array
         ) -> Array:
             (frame, shared, centre, scale), w = inputs, w.astype(x.dtype)
+            piece = piece.astype(jnp.int32)
             t = jnp.where(w > 0, coordinate(frame, piece, x), 0)
             return function(shared, piece, t, jnp.where(w > 0, y - centre, 0) * scale, w, *fold)
 

@@ -9,7 +9,7 @@ from jax import Array
 from jaxspline.bases.basis import Basis, Live
 from jaxspline.bases.penalties import Penalty
 from jaxspline.polynomial.powers import horner_by_piece
-from jaxspline.polynomial.spans import find_piece, wrap
+from jaxspline.polynomial.spans import find_piece_compactly, wrap
 from jaxspline.solvers import local_fits
 from jaxspline.solvers.local_fits import Centres, Observations, Rows, Sums
 from jaxspline.solvers.penalized import Solution, System, build_system, solve
@@ -34,7 +34,7 @@ class Layout(NamedTuple):
         x = data.x
         if basis.periodic:
             x = wrap(basis.offsets, jnp.where(jnp.isfinite(x), x, 0))
-        data = data._replace(piece=find_piece(basis.offsets, x), x=x)
+        data = data._replace(piece=find_piece_compactly(basis.offsets, x), x=x)
         centres, sums = local_fits.summarise(data, basis._frame(), basis.degree, folds)
         return Layout(data, centres, basis._live(centres.frame), sums)
 

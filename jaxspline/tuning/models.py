@@ -94,9 +94,10 @@ class OnBasis(Pytree):
             if fold is None:
                 return evaluate(basis._curve(solve(systems, log_lam).coef), held_out.x)
             curves = jax.vmap(lambda one: layout.live.combine(solve(one, log_lam).coef))(systems)
-            t = coordinate(layout.centres.frame, layout.data.piece, layout.data.x)
+            piece = layout.data.piece.astype(jnp.int32)
+            t = coordinate(layout.centres.frame, piece, layout.data.x)
             t = jnp.where(sample.present, t, 0)
-            own_curve = layout.data.piece + curves.shape[1] * fold
+            own_curve = piece + curves.shape[1] * fold
             return horner_by_piece(curves.reshape(-1, curves.shape[-1]), own_curve, t)
 
         log_balance = frozen(jnp.mean(systems.log_balance))
