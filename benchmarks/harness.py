@@ -111,9 +111,9 @@ def in_r(call: str, answer: str, repeats: int = 1, **vectors: Any) -> SelfTimed:
 
 def measure(case: Case) -> Iterator[str]:
     """Lines of a report. Ours runs first, so the peak memory and first call are its own."""
-    first, _ = timed(case.ours)
+    first, peak = timed(case.ours)[0], peak_megabytes()
     seconds, result = median_seconds(case.ours)
-    yield f"ours {seconds * 1e3:.3g} ms, first call {first:.2f} s, peak {peak_megabytes():.0f} MB"
+    yield f"ours {seconds * 1e3:.3g} ms, first call {first:.2f} s, peak {peak:.0f} MB"
     for peer in case.peers:
         if peer.needs and not installed(peer.needs):
             yield f"{peer.name}: skipped, {peer.needs} is not installed"

@@ -29,8 +29,8 @@ def _search(criterion: str, solver: Searchable, target_df: Array) -> tuple[Array
     grid, scores = criteria.scores_on_grid(criterion, scout, target_df)
     start, curvature = _deepest_dip(grid, scores)
 
-    if criterion in ("reml", "gcv"):  # their slopes are unit-free
-        curvature = jnp.full_like(curvature, 0.6)
+    if criterion in ("reml", "gcv"):  # their slopes are unit-free, and rise about this fast
+        curvature = jnp.full_like(curvature, 0.4 if criterion == "reml" else 0.8)
 
     def slope(log_lam: Array) -> Array:
         value = criteria.slope(criterion, scout, log_lam, target_df)

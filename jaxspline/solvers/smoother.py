@@ -166,7 +166,8 @@ class Smoother(NamedTuple):
     @property
     def tolerance(self) -> float:
         # On long data each step costs two sweeps, and lam has far less effect than the noise.
-        return 1e-2 if self.y.size > 50_000 else epsilon(self.y) ** 0.7
+        size = self.y.size
+        return 1e-2 if size > 50_000 else 1e-4 if size > 1000 else epsilon(self.y) ** 0.7
 
     def log_flattest(self) -> Array:
         """Above this lam the curve is all but a line."""
@@ -180,7 +181,7 @@ class Smoother(NamedTuple):
         least value is -d(log_det) / d(log lam).
         """
         size = self.y.size
-        lanes = 64 if size <= 500 else 24 if size > 50_000 else 32 if likelihood else 40
+        lanes = 64 if size <= 500 else 24 if size > 50_000 else 32
         lo, hi = self.log_roughest, self.log_flattest()
         margin = 0 if likelihood else (hi - lo) / (lanes - 2)  # the quotients lose the end lanes
         grid = jnp.linspace(lo - margin, hi + margin, lanes)

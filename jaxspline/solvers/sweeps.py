@@ -55,17 +55,18 @@ def _sweep_jvp(reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
         return jnp.stack(_step(Message(*states.T), chain, diffusion), axis=-1)
 
     @jax.checkpoint
-    def propagate(change: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
-        known, forcing = item
+    def propagate(change: Array, item: Any) -> tuple[Array, Array]:
+        known, site, forcing = item
 
         def step(state: Array) -> Array:
-            return jnp.stack(_step(Message(*state), Chain(*known[5:]), diffusion))
+            return jnp.stack(_step(Message(*state), site, diffusion))
 
-        return jax.jvp(step, (known[:5],), (change,))[1] + forcing, change
+        return jax.jvp(step, (known,), (change,))[1] + forcing, change
 
     forcing = jax.jvp(step_all, primals[1:], tangents[1:])[1]
-    known = jnp.concatenate([states, jnp.stack(chain, axis=-1)], axis=-1)
-    return (end, states), lax.scan(propagate, tangents[0], (known, forcing), reverse=reverse)
+    return (end, states), lax.scan(
+        propagate, tangents[0], (states, chain, forcing), reverse=reverse
+    )
 
 
 def likelihood_sweep(chain: Chain, noise: Array, diffusion: Array) -> tuple[Message, Array, Array]:
