@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import jaxspline as js
-from benchmarks.data import noisy_sine
+from benchmarks.data import interpax_p, noisy_sine
 from benchmarks.harness import in_r, installed
 
 SIZES = [100, 300, 1000, 3000, 10_000, 30_000, 100_000]
@@ -64,7 +64,7 @@ def interpax(x: Any, y: Any, lam: float) -> Any:
     from interpax import CubicSmoothingSpline
 
     with jax.enable_x64(True):
-        return np.asarray(CubicSmoothingSpline(x, y, p=1 / (1 + lam))(x))
+        return np.asarray(CubicSmoothingSpline(x, y, p=interpax_p(x, lam))(x))
 
 
 def r(x: Any, y: Any, lam: float) -> Any:

@@ -23,3 +23,10 @@ def uneven_knots(size: int) -> Any:
 def clamped(knots: Any) -> Any:
     """SciPy's knot vector for a cubic."""
     return np.pad(knots, 3, mode="edge")
+
+
+def interpax_p(x: Any, lam: Any) -> Any:
+    """interpax's smoothing parameter, which it normalises by the spacing of x."""
+    n, span, gaps = len(x), x[-1] - x[0], x[1:] - x[:-1]
+    unit = 80 * span**3 / n**2.5 / (1 + span**2 / (gaps**2).sum()) ** 0.5
+    return unit / (unit + lam)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxspline as js
-from benchmarks.data import AT, noisy_sine
+from benchmarks.data import AT, interpax_p, noisy_sine
 from benchmarks.harness import Case, Peer, Work, in_r
 
 
@@ -52,7 +52,7 @@ def gradient(n: int) -> Case:
     def interpax() -> Work:
         from interpax import CubicSmoothingSpline
 
-        return slope_of(lambda lam, x, y: CubicSmoothingSpline(x, y, p=1 / (1 + lam), check=False))
+        return slope_of(lambda lam, x, y: CubicSmoothingSpline(x, y, p=interpax_p(x, lam), check=False))
 
     ours = slope_of(lambda lam, x, y: js.smoothing_spline(x, y, lam=lam))
     return Case(ours, [Peer("interpax CubicSmoothingSpline", interpax, 6, "interpax", np.asarray)])
