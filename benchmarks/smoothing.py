@@ -52,7 +52,9 @@ def gradient(n: int) -> Case:
     def interpax() -> Work:
         from interpax import CubicSmoothingSpline
 
-        return slope_of(lambda lam, x, y: CubicSmoothingSpline(x, y, p=interpax_p(x, lam), check=False))
+        return slope_of(
+            lambda lam, x, y: CubicSmoothingSpline(x, y, p=interpax_p(x, lam), check=False)
+        )
 
     ours = slope_of(lambda lam, x, y: js.smoothing_spline(x, y, lam=lam))
     return Case(ours, [Peer("interpax CubicSmoothingSpline", interpax, 6, "interpax", np.asarray)])

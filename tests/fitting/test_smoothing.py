@@ -3,7 +3,16 @@ import numpy as np
 import pytest
 
 import jaxspline as js
-from tests.helpers import assert_matches_r, close, dense_fit, known, natural_basis, r_case, sample
+from tests.helpers import (
+    assert_matches_r,
+    check_derivatives,
+    close,
+    dense_fit,
+    known,
+    natural_basis,
+    r_case,
+    sample,
+)
 
 X, Y, W = sample()
 HARD, LARGE = known("hard_inputs"), known("large_n")
@@ -114,3 +123,19 @@ def test_memory_is_linear():
     x = jax.ShapeDtypeStruct((10**7,), np.float32)
     memory = jax.jit(js.smoothing_spline).lower(x, x).compile().memory_analysis()
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 30 * 4 * 10**7
+
+
+def test_gradients_through_data_long_enough_to_go_in_chunks(float64):
+    x, y, weights = sample(9001)
+
+    def outputs(y, weights, log_lam):
+        fit = js.smoothing_spline(x, y, weights=weights, lam=jax.numpy.exp(log_lam))
+        return fit(x[:5]) + fit.df
+
+    check_derivatives(outputs, (y, weights, -5.0))
+
+
+def test_a_batch_too_large_for_one_group():
+    shifts = np.arange(2203)[:, None] / 1000
+    expected = np.asarray(js.smoothing_spline(X, Y, lam=0.1)(X[:3])) + shifts
+    close(js.smoothing_spline(X, Y + shifts, lam=0.1)(X[:3]), expected, 1e-5)
