@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspline.solvers.summary import Scout, Sizes, Solver, Summary
+from jaxspline.solvers.summary import Scout, Sizes, Solver, Summary, Survey
 from jaxspline.support.arrays import divide, epsilon
 
 CRITERIA = ("reml", "gcv", "loocv")
@@ -25,7 +25,7 @@ def gcv(summary: Summary, sizes: Sizes) -> Array:
 
 
 def _objective(summary: Summary, sizes: Sizes) -> Array:
-    # Counting rounding error in makes data on an exact line choose that line, not noise.
+    # Counting rounding error in keeps the score finite when there is no noise.
     return summary.rss + summary.penalty + sizes.rounding
 
 
@@ -48,15 +48,15 @@ def _df_shortfall(summary: Summary, sizes: Sizes, target: Array) -> Array:
     return log_odds(target, sizes.n - target) - log_odds(summary.df, summary.residual_df)
 
 
-def scores_on_grid(criterion: str, scout: Scout, target_df: Array) -> tuple[Array, Array]:
-    """A grid of log lam, and the score to minimise on it."""
-    grid, summary = scout.survey(likelihood=criterion == "reml")
+def scores_on_grid(criterion: str, scout: Scout, survey: Survey, target_df: Array) -> Array:
+    """The score to minimise, on the survey's grid."""
+    grid, summary = survey
     if criterion == "loocv":  # each lam is a pass over the data, so they go in turn
-        return grid, lax.map(partial(_log_loocv, scout), grid)
+        return lax.map(partial(_log_loocv, scout), grid)
     if criterion == "df":  # the score whose slope is the shortfall
         shortfall = _df_shortfall(summary, scout.sizes, target_df)
-        return grid, (jnp.cumsum(shortfall) - shortfall / 2) * (grid[1] - grid[0])
-    return grid, (reml if criterion == "reml" else _log_gcv)(summary, scout.sizes)
+        return (jnp.cumsum(shortfall) - shortfall / 2) * (grid[1] - grid[0])
+    return (reml if criterion == "reml" else _log_gcv)(summary, scout.sizes)
 
 
 def slope(criterion: str, solver: Solver, log_lam: Array, target_df: Array) -> Array:

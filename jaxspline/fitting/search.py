@@ -26,7 +26,8 @@ def choose_log_lam(criterion: str, solver: Searchable, target_df: Array) -> Arra
 def _search(criterion: str, solver: Searchable, target_df: Array) -> tuple[Array, Array]:
     """The best log lam, and whether the slope is zero there."""
     scout, sizes = solver.scout(), solver.sizes
-    grid, scores = criteria.scores_on_grid(criterion, scout, target_df)
+    survey = scout.survey(likelihood=criterion == "reml")
+    grid, scores = survey.log_lam, criteria.scores_on_grid(criterion, scout, survey, target_df)
     start, curvature = _deepest_dip(grid, scores)
 
     if criterion in ("reml", "gcv"):  # their slopes are unit-free, and rise about this fast
@@ -49,6 +50,7 @@ def _search(criterion: str, solver: Searchable, target_df: Array) -> tuple[Array
         log_lam = jnp.where(target_df >= sizes.most_df, -jnp.inf, log_lam)
     else:
         line |= sizes.n <= sizes.least_df + 1  # every lam then has the same score
+        line |= survey.summary.rss[-1] <= sizes.rounding  # the data lie on one
     log_lam = jnp.where(line, jnp.inf, log_lam)
     return log_lam, interior & jnp.isfinite(log_lam)
 

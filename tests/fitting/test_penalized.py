@@ -52,7 +52,7 @@ def test_equals_the_normal_equations(penalty, degree, order, pick):
             close(fit.se(at, deriv), expected.se(theirs(at, deriv)), tolerance)
         close(fit.lam, lam, tolerance)
         remls.append(float(fit.reml) - expected.reml)
-    close(*remls, tolerance)
+    close(*remls, tolerance, abs(float(fit.reml)))
 
 
 @pytest.mark.parametrize("criterion", ["reml", "gcv", "loocv"])
