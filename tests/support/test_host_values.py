@@ -85,8 +85,12 @@ def test_dates_count_in_days_and_come_back_as_dates():
     line = js.smoothing_spline(x, STEPS * 1.0, lam=np.inf)
     close(line(x[0], 1), 24, 1e-5)
     assert abs(line.spline.knots[0] - START) < np.timedelta64(1, "s")
-    knots = js.uniform_knots(START, START + 120, 1)
-    assert list(knots.astype("datetime64[s]")) == [START, START + 60, START + 120]
+    knots = js.uniform_knots(START, START + np.timedelta64(120, "s"), 1)
+    assert list(knots.astype("datetime64[s]")) == [
+        START,
+        START + np.timedelta64(60, "s"),
+        START + np.timedelta64(120, "s"),
+    ]
     with pytest.raises(TypeError, match="dates"):
         js.smoothing_spline(1.7e9 + STEPS, Y)(x)
 
