@@ -37,15 +37,11 @@ def _log_loocv(solver: Solver, log_lam: Array) -> Array:
     return jnp.log(solver.leave_one_out(log_lam) + solver.sizes.rounding)
 
 
-def _df_shortfall(summary: Summary, sizes: Sizes, target: Array) -> Array:
-    """Nearly linear in log lam, since df approaches each of its limits as a power of lam."""
-
-    def log_odds(df: Array, residual_df: Array) -> Array:
-        tiny = epsilon(df)
-        below_most = residual_df - (sizes.n - sizes.most_df)
-        return jnp.log(jnp.maximum(df - sizes.least_df, tiny) / jnp.maximum(below_most, tiny))
-
-    return log_odds(target, sizes.n - target) - log_odds(summary.df, summary.residual_df)
+def _df_margins(summary: Summary, sizes: Sizes, target: Array) -> list[Array]:
+    """How far the target, and then df, lie above the least df and below the most."""
+    below_most = summary.residual_df - (sizes.n - sizes.most_df)
+    wanted = [target - sizes.least_df, sizes.most_df - target]
+    return [*wanted, summary.df - sizes.least_df, below_most]
 
 
 def scores_on_grid(criterion: str, scout: Scout, survey: Survey, target_df: Array) -> Array:
@@ -54,27 +50,41 @@ def scores_on_grid(criterion: str, scout: Scout, survey: Survey, target_df: Arra
     if criterion == "loocv":  # each lam is a pass over the data, so they go in turn
         return lax.map(partial(_log_loocv, scout), grid)
     if criterion == "df":  # the score whose slope is the shortfall
-        shortfall = _df_shortfall(summary, scout.sizes, target_df)
+        shortfall = slope(criterion, _df_margins(summary, scout.sizes, target_df))
         return (jnp.cumsum(shortfall) - shortfall / 2) * (grid[1] - grid[0])
     return (reml if criterion == "reml" else _log_gcv)(summary, scout.sizes)
 
 
-def slope(criterion: str, solver: Solver, log_lam: Array, target_df: Array) -> Array:
-    """Rises through zero at the score's minimum, which is too flat to find by value in float32.
+def say(criterion: str, sizes: Sizes) -> Array:
+    """The weight of a curve's score among others, which makes it like a log-likelihood."""
+    return jnp.ones_like(sizes.n) if criterion in ("reml", "df") else sizes.n
 
-    For REML and GCV it is the log ratio of the two terms of the derivative in log lam, which is
-    far straighter than their difference.
-    """
+
+def pulls(criterion: str, solver: Solver, log_lam: Array, target_df: Array) -> list[Array]:
+    """The terms of the score's derivative in log lam. Those of several curves add up."""
     sizes, direction = solver.sizes, (jnp.ones_like(log_lam),)
     if criterion == "loocv":
-        return jax.jvp(partial(_log_loocv, solver), (log_lam,), direction)[1]
+        return [jax.jvp(partial(_log_loocv, solver), (log_lam,), direction)[1]]
     if criterion == "gcv":
         summary, rate = jax.jvp(solver.summary, (log_lam,), direction)
         shrinking = -jnp.where(summary.df < summary.residual_df, rate.df, -rate.residual_df)
-        growth = rate.rss / (summary.rss + sizes.rounding)
-        return jnp.log(growth * summary.residual_df / (2 * shrinking))
+        return [rate.rss / (summary.rss + sizes.rounding), 2 * shrinking / summary.residual_df]
     summary = solver.summary(log_lam)
     if criterion == "df":
-        return _df_shortfall(summary, sizes, target_df)
+        return _df_margins(summary, sizes, target_df)
     share = (sizes.n - sizes.least_df) * summary.penalty / _objective(summary, sizes)
-    return jnp.log(share / (summary.df - sizes.least_df))
+    return [share, summary.df - sizes.least_df]
+
+
+def slope(criterion: str, pulls: list[Array]) -> Array:
+    """Rises through zero at the score's minimum, which is too flat to find by value in float32.
+
+    For REML and GCV it is the log ratio of the two pulls, which is far straighter than their
+    difference. So are the log odds of df, which approaches each limit as a power of lam.
+    """
+    if criterion == "loocv":
+        return pulls[0]
+    if criterion == "df":
+        logs = [jnp.log(jnp.maximum(margin, epsilon(margin))) for margin in pulls]
+        return (logs[0] - logs[1]) - (logs[2] - logs[3])
+    return jnp.log(pulls[0] / pulls[1])

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxspline.solvers.local_fits import Observations
-from jaxspline.support.arrays import frozen, is_traced
+from jaxspline.support.arrays import frozen, near_host
 from jaxspline.support.batching import Shape, batch_shape
 from jaxspline.support.host import ArrayLike, Host, Values, cast, precision, read
 from jaxspline.support.origin import Origin, Points, far_offset
@@ -49,7 +49,7 @@ class Columns(NamedTuple):
         for part in self:
             if part is None or part is values:
                 continue
-            if is_traced(part):
+            if not near_host(part):
                 used = used & (periodic or _typical(values.minus()))
                 continue
             other = part.value if isinstance(part, Host) else np.asarray(part)
@@ -127,6 +127,8 @@ class Data(NamedTuple):
     y: Array
     level: Origin
     weights: Array | None
+    # Another curve's y, absent in the same rows. A batch that shares it shares all but y's own work.
+    like: Array | None = None
 
     def arguments(self) -> list[tuple[Any, Shape]]:
         """The fields with their batch shapes, for `map_batch`."""
@@ -155,8 +157,8 @@ class Sample(NamedTuple):
     n: Array
     units: Units
     status: Array
-    # The same rows, for a solver that cleans them as it goes.
-    raw: Observations
+    # The rows as they came, for a solver that cleans them as it goes. Sorting drops them.
+    raw: Any
 
     @property
     def present(self) -> Array:
@@ -191,15 +193,21 @@ def clean(data: Data, origin: Origin, *, levelled: bool = True, cycle: Any = Non
         cycle: the knots of a periodic basis.
     """
     x, y, weights = origin.offsets(data.x, cycle), data.y, data.weights
-    usable = usable_rows(x, y, weights)
+    pattern = y if data.like is None else data.like
+    usable = usable_rows(x, pattern, weights)
     w = jnp.ones_like(x) if weights is None else weights
-    fault = row_faults(x, y, weights).astype(x.dtype)
-    extremes = [jnp.where(usable, values, -jnp.inf) for values in frozen((-x, x, -y, y, w))]
-    *maxima, n = _maxima_and_count([*extremes, fault], usable)
-    minus_lo, hi, minus_least, greatest, heaviest, fault = maxima
+    fault = row_faults(x, pattern, weights).astype(x.dtype)
+
+    def extremes(*columns: Array) -> tuple[Array, ...]:
+        masked = [jnp.where(usable, values, -jnp.inf) for values in frozen(columns)]
+        return _maxima_and_count([*masked, fault], usable)
+
+    minus_lo, hi, heaviest, minus_least, greatest, worst, n = extremes(-x, x, w, -pattern, pattern)
+    if data.like is not None:
+        minus_least, greatest, *_ = extremes(-y, y)
 
     any_data = heaviest > 0
-    status = first_fault((fault != 0, fault), (~any_data, Status.NO_DATA))
+    status = first_fault((worst != 0, worst), (~any_data, Status.NO_DATA))
     lo, hi, least, greatest = (
         jnp.where(any_data, end, 0) for end in (-minus_lo, hi, -minus_least, greatest)
     )
@@ -219,7 +227,7 @@ def clean(data: Data, origin: Origin, *, levelled: bool = True, cycle: Any = Non
         n=n.astype(x.dtype),
         units=Units(level, y_scale, weight_scale),
         status=status,
-        raw=Observations(x, y, scaled, centre, y_scale),
+        raw=Observations(x, y, scaled, centre, y_scale, like=data.like),
     )
 
 

@@ -44,6 +44,10 @@ def _place(data: Data, count: placing.Count, even: bool) -> Any:
 
 def _knots(x: Any, y: Any, weights: Any, *, count: Any, even: bool, xp: Any) -> Any:
     usable = usable_rows(x, y, weights, xp)
+    first = (0,) * (usable.ndim - 1)
+    if xp is np and first and usable.size and x.ndim == 1 and (usable == usable[first]).all():
+        knots = _knots(np.where(usable[first], x, np.nan), x, None, count=count, even=even, xp=np)
+        return np.broadcast_to(knots, usable.shape[:-1] + knots.shape)
     x = xp.where(usable, xp.broadcast_to(x, usable.shape), np.nan)
     knots = (placing.host_quantiles if xp is np else placing.quantiles)(x, 2 if even else count)
     if not even:

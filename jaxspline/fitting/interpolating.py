@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxspline.fitting.data import Columns, Data, clean
 from jaxspline.fitting.fit import raise_if_failed
-from jaxspline.fitting.sites import from_sites, gaps_after
+from jaxspline.fitting.sites import from_sites, gaps_after, x_unit
 from jaxspline.polynomial.curve import PiecewisePolynomial, from_pieces
 from jaxspline.solvers.interpolation import curvatures
 from jaxspline.support.arrays import (
@@ -22,8 +22,9 @@ from jaxspline.support.arrays import (
     only_if,
     take,
 )
-from jaxspline.support.batching import batch_shape, map_batch_in_groups
+from jaxspline.support.batching import batch_shape
 from jaxspline.support.checks import one_of, whole_number
+from jaxspline.support.groups import map_in_groups
 from jaxspline.support.host import ArrayLike, cast, read
 from jaxspline.support.origin import Origin
 from jaxspline.support.sorting import device_order, host_order
@@ -88,12 +89,13 @@ def _interpolate_batch(
     degree: int,
     ends: str,
 ) -> tuple[PiecewisePolynomial, Array]:
-    def one(origin: Origin, left: Array, right: Array, *data: Any) -> Any:
+    def one(origin: Origin, order: Array | None, left: Array, right: Array, *data: Any) -> Any:
         return _interpolate(origin, order, Data(*data), jnp.stack([left, right]), degree, ends)
 
     origin, data, left, right = common_precision((origin, data, left, right))
-    own = [(origin, data.x.shape[:-1]), (left, left.shape), (right, right.shape)]
-    return map_batch_in_groups(one, data.y.shape[-1], *own, *data.arguments())
+    rows = data.x.shape[:-1]
+    own = [(origin, rows), (order, rows), (left, left.shape), (right, right.shape)]
+    return map_in_groups(one, data.y.shape[-1], *own, *data.arguments())
 
 
 def _distinct_rows(origin: Origin, order: Array | None, data: Data) -> tuple[Array, Array, Array]:
@@ -136,7 +138,7 @@ def _interpolate(
         (~jnp.isfinite(slopes).all(), Status.BAD_SLOPES),
     )
     x, y, slopes = (jnp.where(status == 0, part, 0) for part in (x, y, slopes))
-    unit = frozen(jnp.where(x[-1] > x[0], x[-1] - x[0], 1))
+    unit = frozen(x_unit(x[0], x[-1]))
     gaps = gaps_after(x, unit)
     per_gap = divide(1.0, gaps)
     slope = jnp.pad(jnp.diff(y), (0, 1)) * per_gap

@@ -1,33 +1,34 @@
 """`penalized_spline`: least squares on a basis, with a roughness penalty."""
 
 import numbers
-from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import Spline, assemble_spline, check_basis
+from jaxspline.fitting.batches import fit_batch
 from jaxspline.fitting.data import Columns, Data, Sample, clean
 from jaxspline.fitting.default_basis import default_basis
-from jaxspline.fitting.fit import Fit, assemble_fit, raise_if_failed
+from jaxspline.fitting.fit import Fit, assemble_fit
+from jaxspline.fitting.method import Method, Posed
+from jaxspline.fitting.parts import fit_in_parts
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.polynomial.pieces import place
 from jaxspline.polynomial.powers import differentiate
 from jaxspline.solvers.on_basis import BasisSolver
 from jaxspline.solvers.variance import Variance
 from jaxspline.support.arrays import (
-    common_precision,
     epsilon,
     frozen_unless,
     nan_unless,
     take,
 )
-from jaxspline.support.batching import batch_shape, map_batch_in_groups
+from jaxspline.support.batching import Shape
 from jaxspline.support.host import ArrayLike
+from jaxspline.support.pytree import static
 from jaxspline.support.status import Status, first_fault
 
 MAX_SIZE = 4096
@@ -43,6 +44,7 @@ def penalized_spline(
     weights: ArrayLike | None = None,
     penalty: str = "derivative",
     order: int = 2,
+    joint_lam: bool = False,
 ) -> Fit:
     """Fit the curve f in a basis that minimises `sum(w * (y - f(x))**2) + lam * roughness(f)`.
 
@@ -58,6 +60,8 @@ def penalized_spline(
         penalty: "derivative" for the integral of the squared `order`-th derivative over the
             knots' range, or "difference" for the sum of squared differences of the coefficients.
         order: of the derivative or the differences.
+        joint_lam: choose one lam for the whole batch, by the sum of the curves' criteria or by
+            their mean df.
 
     >>> x = np.linspace(0, 1, 50)
     >>> fit = js.penalized_spline(x, np.sin(6 * x), df=8)
@@ -66,16 +70,17 @@ def penalized_spline(
     """
     columns = Columns.read(x, y, weights)
     measure = read_penalty(penalty, order, basis, lam)
-    if basis is None:
-        origin, data = columns.with_own_origin(levelled=measure.order > 0)
-        basis = default_basis(origin, data, measure)
-    else:
-        data = data_for(basis, measure, columns)
-    smoothness = Smoothness.read(lam, df, data.y.dtype)
-    batch_shape(data=columns.batch_shape, basis=basis.batch_shape, **smoothness.shapes())
-    fit = fit_batch(basis, data, smoothness, measure)
-    raise_if_failed(fit.code, columns.on_host)
-    return fit
+    dtype = columns.precision(None if basis is None else basis.offsets)
+
+    def fit(columns: Columns, smoothness: Smoothness, basis: Basis | None) -> Fit:
+        if basis is None:
+            origin, data = columns.with_own_origin(levelled=measure.order > 0)
+            basis = default_basis(origin, data, measure)
+        else:
+            data = data_for(basis, measure, columns)
+        return fit_batch(OnBasis(basis, measure), data, smoothness)
+
+    return fit_in_parts(fit, columns, Smoothness.read(lam, df, dtype, joint_lam), basis)
 
 
 def read_penalty(penalty: str, order: int, basis: Basis | None, lam: Any) -> Penalty:
@@ -102,74 +107,62 @@ def _constants_are_free(basis: Basis, penalty: Penalty) -> bool:
     return penalty.order > 0 and basis.extrapolate != "zero"
 
 
-class Prepared(NamedTuple):
-    """One curve's inputs, safe to compute with even if the status is not OK."""
-
+class OnBasis(Method):
     basis: Basis
-    sample: Sample
-    # The user's log lam less the solver's.
-    log_unit: Array
-    status: Array
+    penalty: Penalty = static()
 
+    @property
+    def batch_shape(self) -> Shape:
+        return self.basis.batch_shape
 
-def prepare(
-    basis: Basis, penalty: Penalty, data: Data, smoothness: Smoothness, fault: Array
-) -> Prepared:
-    """Check one curve's data against its basis. `fault` is the status of the other arguments."""
-    valid_knots, basis = basis._checked()
-    sample = clean(
-        data, basis.origin, levelled=_constants_are_free(basis, penalty), cycle=basis._cycle
-    )
-    outside = (sample.lo < basis.offsets[0]) | (sample.hi > basis.offsets[-1])
-    status = first_fault(
-        (sample.status != 0, sample.status),
-        (~valid_knots, Status.BAD_KNOTS),
-        (~penalty.exists(basis) & ~smoothness.unpenalized(), Status.REPEATED_KNOTS),
-        (outside & (basis.extrapolate == "nan"), Status.OUTSIDE_KNOTS),
-        (fault != 0, fault),
-    )
-    log_unit = penalty.log_units(basis)[0] + jnp.log(sample.units.weight_scale)
-    return Prepared(*frozen_unless(status == 0, (basis, sample)), log_unit, status)
+    def footprint(self, points: int) -> int:
+        return max(points, self.basis.size**2 // 4)
 
+    def pose(self, data: Data, smoothness: Smoothness, fault: Array) -> Posed:
+        penalty, (valid_knots, basis) = self.penalty, self.basis._checked()
+        sample = clean(
+            data, basis.origin, levelled=_constants_are_free(basis, penalty), cycle=basis._cycle
+        )
+        outside = (sample.lo < basis.offsets[0]) | (sample.hi > basis.offsets[-1])
+        status = first_fault(
+            (sample.status != 0, sample.status),
+            (~valid_knots, Status.BAD_KNOTS),
+            (~penalty.exists(basis) & ~smoothness.unpenalized(), Status.REPEATED_KNOTS),
+            (outside & (basis.extrapolate == "nan"), Status.OUTSIDE_KNOTS),
+            (fault != 0, fault),
+        )
+        log_unit = penalty.log_units(basis)[0] + jnp.log(sample.units.weight_scale)
+        safe, sample = frozen_unless(status == 0, (self._replace(basis=basis), sample))
+        return Posed(safe, sample, log_unit, status)
 
-@partial(jax.jit, static_argnames="penalty")
-def fit_batch(basis: Basis, data: Data, smoothness: Smoothness, penalty: Penalty) -> Fit:
-    def one(basis: Basis, smoothness: Smoothness, *data: Any) -> Fit:
-        return fit_on_basis(basis, penalty, Data(*data), smoothness, smoothness.lam_status())
+    def solver(self, sample: Sample) -> BasisSolver:
+        return BasisSolver.of(self.basis, self.penalty, sample.raw, sample.n)
 
-    basis, data, smoothness = common_precision((basis, data, smoothness))
-    shared = [(basis, basis.batch_shape), (smoothness, smoothness.shape)]
-    points = max(data.y.shape[-1], basis.size**2 // 8)
-    return map_batch_in_groups(one, points, *shared, *data.arguments())
+    def scout(self, solver: BasisSolver, criterion: str) -> BasisSolver:
+        return solver.scout()
 
-
-def fit_on_basis(
-    basis: Basis, penalty: Penalty, data: Data, smoothness: Smoothness, fault: Array
-) -> Fit:
-    """Fit one curve. `fault` is the status so far."""
-    safe, sample, log_unit, status = prepare(basis, penalty, data, smoothness, fault)
-    solver = BasisSolver.of(safe, penalty, sample.raw, sample.n)
-    smoothness = frozen_unless(status == 0, smoothness)
-    log_lam = smoothness.resolve(solver, log_unit)
-    coef, covariance_root, summary = solver.solve(log_lam)
-
-    coef *= sample.units.y_scale
-    status = smoothness.final_status(status, solver.sizes, jnp.isfinite(coef).all())
-    system = solver.system
-    # At lam = 0 the variance is infinite wherever the data leave the curve free.
-    limit = jnp.where(
-        log_lam < system.log_floor, jnp.exp(-system.log_weight) / epsilon(coef), jnp.inf
-    )
-    coef, covariance_root = nan_unless(status == 0, (coef, covariance_root))
-    return assemble_fit(
-        assemble_spline(basis, coef, sample.units.level),
-        CoefficientPosterior(covariance_root, limit),
-        summary._replace(log_det=summary.log_det + 2 * penalty.log_units(safe)[1]),
-        solver.sizes,
-        sample,
-        smoothness.reported(log_lam, log_unit),
-        status,
-    )
+    def finish(
+        self, posed: Posed, solver: BasisSolver, smoothness: Smoothness, log_lam: Array
+    ) -> Fit:
+        sample, system = posed.sample, solver.system
+        coef, covariance_root, summary = solver.solve(log_lam)
+        coef *= sample.units.y_scale
+        status = smoothness.final_status(posed.status, solver.sizes, jnp.isfinite(coef).all())
+        # At lam = 0 the variance is infinite wherever the data leave the curve free.
+        limit = jnp.where(
+            log_lam < system.log_floor, jnp.exp(-system.log_weight) / epsilon(coef), jnp.inf
+        )
+        coef, covariance_root = nan_unless(status == 0, (coef, covariance_root))
+        log_scale = 2 * self.penalty.log_units(posed.method.basis)[1]
+        return assemble_fit(
+            assemble_spline(self.basis, coef, sample.units.level),
+            CoefficientPosterior(covariance_root, limit),
+            summary._replace(log_det=summary.log_det + log_scale),
+            solver.sizes,
+            sample,
+            smoothness.reported(log_lam, posed.log_unit),
+            status,
+        )
 
 
 class CoefficientPosterior(NamedTuple):

@@ -9,50 +9,55 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxspline.fitting import criteria
-from jaxspline.solvers.summary import Searchable
+from jaxspline.solvers.summary import Scout, Solver
 from jaxspline.support.arrays import divide, epsilon, frozen, frozen_unless
+from jaxspline.support.devices import varying_like
 
 MAX_STEPS = 50
 # How far past the grid, in log lam, a df may be looked for.
 DF_REACH = 30.0
 
 
-def choose_log_lam(criterion: str, solver: Searchable, target_df: Array) -> Array:
+def choose_log_lam(criterion: str, solver: Solver, scout: Scout, target_df: Array) -> Array:
     """The best log lam, differentiable in everything that the solver depends on."""
-    log_lam, interior = _search(criterion, *frozen((solver, target_df)))
-    return _stationary(criterion, log_lam, interior, solver, target_df)
+
+    def slope(log_lam: Array, inputs: tuple[Solver, Array]) -> Array:
+        return criteria.slope(criterion, criteria.pulls(criterion, inputs[0], log_lam, inputs[1]))
+
+    sizes, target, survey = scout.sizes, frozen(target_df), scout.survey()
+    scores = criteria.scores_on_grid(criterion, scout, survey, target)
+    log_lam, interior = minimise(
+        criterion, survey.log_lam, scores, partial(slope, inputs=(scout, target)), scout.tolerance
+    )
+    line = sizes.most_df <= sizes.least_df
+    if criterion == "df":
+        line |= target <= sizes.least_df
+        log_lam = jnp.where(target >= sizes.most_df, -jnp.inf, log_lam)
+    else:
+        line |= sizes.n <= sizes.least_df + 1  # every lam then has the same score
+        line |= survey.summary.rss[-1] <= sizes.rounding  # the data lie on one
+    log_lam = jnp.where(line, jnp.inf, log_lam)
+    return stationary(slope, log_lam, interior & jnp.isfinite(log_lam), (solver, target_df))
 
 
-def _search(criterion: str, solver: Searchable, target_df: Array) -> tuple[Array, Array]:
-    """The best log lam, and whether the slope is zero there."""
-    scout, sizes = solver.scout(), solver.sizes
-    survey = scout.survey(likelihood=criterion == "reml")
-    grid, scores = survey.log_lam, criteria.scores_on_grid(criterion, scout, survey, target_df)
+def minimise(
+    criterion: str, grid: Array, scores: Array, slope: Callable[[Array], Array], tolerance: float
+) -> tuple[Array, Array]:
+    """The best log lam, which is inf past the grid's end, and whether the slope is zero there."""
     start, curvature = _deepest_dip(grid, scores)
-
     if criterion in ("reml", "gcv"):  # their slopes are unit-free, and rise about this fast
         curvature = jnp.full_like(curvature, 0.4 if criterion == "reml" else 0.8)
 
-    def slope(log_lam: Array) -> Array:
-        value = criteria.slope(criterion, scout, log_lam, target_df)
+    def usable_slope(log_lam: Array) -> Array:
+        value = slope(log_lam)
         # Only a fit too close to interpolation has no score, so the way out is up.
         return jnp.where(jnp.isfinite(value), value, -1)
 
     reach = DF_REACH if criterion == "df" else 0.0
     lo, hi = grid[0] - reach, grid[-1] + reach
     stride = jnp.maximum(grid[1] - grid[0], 1)
-    log_lam = _find_root(slope, start, curvature, (lo, hi), stride, scout.tolerance)
-
-    line = (log_lam >= hi) | (sizes.most_df <= sizes.least_df)
-    interior = log_lam > lo
-    if criterion == "df":
-        line |= target_df <= sizes.least_df
-        log_lam = jnp.where(target_df >= sizes.most_df, -jnp.inf, log_lam)
-    else:
-        line |= sizes.n <= sizes.least_df + 1  # every lam then has the same score
-        line |= survey.summary.rss[-1] <= sizes.rounding  # the data lie on one
-    log_lam = jnp.where(line, jnp.inf, log_lam)
-    return log_lam, interior & jnp.isfinite(log_lam)
+    log_lam = _find_root(usable_slope, start, curvature, (lo, hi), stride, tolerance)
+    return jnp.where(log_lam >= hi, jnp.inf, log_lam), (log_lam > lo) & (log_lam < hi)
 
 
 def _deepest_dip(grid: Array, scores: Array) -> tuple[Array, Array]:
@@ -115,28 +120,27 @@ def _find_root(
 
     far = jnp.full_like(start, jnp.inf)
     hunt = _Hunt(start, start, jnp.zeros_like(start), curvature, -far, far, jnp.int32(MAX_STEPS))
-    return lax.while_loop(lambda hunt: hunt.steps_left > 0, improve, hunt).point
+    return lax.while_loop(lambda hunt: hunt.steps_left > 0, improve, varying_like(hunt)).point
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _stationary(
-    criterion: str, log_lam: Array, interior: Array, solver: Searchable, target_df: Array
+def stationary(
+    slope: Callable[[Array, Any], Array], log_lam: Array, interior: Array, inputs: Any
 ) -> Array:
-    """`log_lam`, with the derivatives that keep the criterion's slope at zero."""
+    """`log_lam`, with the derivatives that keep `slope(log_lam, inputs)` at zero."""
     return log_lam
 
 
-@_stationary.defjvp
-def _stationary_jvp(criterion: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    log_lam = _stationary(criterion, *primals)
-    interior, inputs = primals[1], primals[2:]
+@stationary.defjvp
+def _stationary_jvp(slope: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    log_lam = stationary(slope, *primals)
+    interior, inputs = primals[1:]
 
-    def slope(log_lam: Array, solver: Searchable, target_df: Array) -> Array:
+    def gated(log_lam: Array, inputs: Any) -> Array:
         # At an end of the search lam stays put, and the slope there may not even be finite.
-        log_lam, solver, target_df = frozen_unless(interior, (log_lam, solver, target_df))
-        return criteria.slope(criterion, solver, log_lam, target_df)
+        return slope(*frozen_unless(interior, (log_lam, inputs)))
 
-    _, curvature = jax.jvp(lambda at: slope(at, *inputs), (log_lam,), (jnp.ones_like(log_lam),))
-    _, push = jax.jvp(partial(slope, log_lam), tuple(inputs), tuple(tangents[2:]))
+    _, curvature = jax.jvp(lambda at: gated(at, inputs), (log_lam,), (jnp.ones_like(log_lam),))
+    _, push = jax.jvp(partial(gated, log_lam), (inputs,), (tangents[2],))
     moves = interior & (curvature > 0)
     return log_lam, jnp.where(moves, -push / jnp.where(moves, curvature, 1), 0)

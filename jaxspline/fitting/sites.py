@@ -23,11 +23,12 @@ def sorted_by_x(sample: Sample, order: Array | None) -> Sample:
         )
 
     source = only_if(~present.all(), nearest_present, order)
-    return sample._replace(x=take(sample.x, source), y=take(sample.y, order), weights=weights)
+    x, y = take(sample.x, source), take(sample.y, order)
+    return sample._replace(x=x, y=y, weights=weights, raw=None)
 
 
-def x_unit(sample: Sample) -> Array:
-    return jnp.where(sample.hi > sample.lo, sample.hi - sample.lo, 1)
+def x_unit(lo: Array, hi: Array) -> Array:
+    return jnp.where(hi > lo, hi - lo, 1)
 
 
 def gaps_after(x: Array, unit: Array) -> Array:

@@ -2,29 +2,30 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspline.fitting.batches import fit_batch
 from jaxspline.fitting.data import Columns, Data, Sample, clean
-from jaxspline.fitting.fit import Fit, assemble_fit, raise_if_failed
+from jaxspline.fitting.fit import Fit, assemble_fit
+from jaxspline.fitting.method import Method, Posed
+from jaxspline.fitting.parts import fit_in_parts
 from jaxspline.fitting.sites import from_sites, gaps_after, sorted_by_x, x_unit
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.polynomial.curve import PiecewisePolynomial, from_pieces
 from jaxspline.polynomial.spans import find_piece
+from jaxspline.solvers.scouts import Modes, Sweeping
 from jaxspline.solvers.smoother import Sites, Smoother
-from jaxspline.support.arrays import (
-    common_precision,
-    frozen,
-    frozen_unless,
-    nan_unless,
-    take,
-)
-from jaxspline.support.batching import batch_shape, map_batch_in_groups
+from jaxspline.support.arrays import frozen, frozen_unless, nan_unless, take
+from jaxspline.support.batching import Shape
+from jaxspline.support.groups import Shortcut
 from jaxspline.support.host import ArrayLike
 from jaxspline.support.origin import Origin
 from jaxspline.support.sorting import host_order
 from jaxspline.support.status import first_fault
+
+# Finding the modes takes time n**3, which only many short curves repay.
+MOST_MODES = 1024
 
 
 def smoothing_spline(
@@ -34,6 +35,7 @@ def smoothing_spline(
     lam: ArrayLike | str | None = None,
     df: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    joint_lam: bool = False,
 ) -> Fit:
     """Minimise `sum(w * (y - g(x))**2) + lam * integral(g''(t)**2)` over all smooth g.
 
@@ -42,61 +44,75 @@ def smoothing_spline(
     data. Time and memory are O(n).
 
     Args:
-        x, y, lam, df, weights: as in `penalized_spline`.
+        x, y, lam, df, weights, joint_lam: as in `penalized_spline`.
 
     >>> fit = js.smoothing_spline([0, 1, 2], [0, 1, 0], lam=1 / 9)
     >>> [round(value, 3) for value in fit([0, 1, 2]).tolist()]
     [0.167, 0.667, 0.167]
     """
     columns = Columns.read(x, y, weights)
-    origin, data = columns.with_own_origin()
-    smoothness = Smoothness.read(lam, df, data.y.dtype)
-    batch_shape(data=columns.batch_shape, **smoothness.shapes())
-    fit = _fit_batch(origin, host_order(data.x.terms[0]), data, smoothness)
-    raise_if_failed(fit.code, columns.on_host)
-    return fit
+    smoothness = Smoothness.read(lam, df, columns.precision(), joint_lam)
+    return fit_in_parts(_fit, columns, smoothness, None)
 
 
-@jax.jit
-def _fit_batch(origin: Origin, order: Array | None, data: Data, smoothness: Smoothness) -> Fit:
-    def one(origin: Origin, smoothness: Smoothness, *data: Any) -> Fit:
-        sample = sorted_by_x(clean(Data(*data), origin), order)
-        return smooth(origin, sample, smoothness, smoothness.lam_status())
-
-    origin, data, smoothness = common_precision((origin, data, smoothness))
-    own = [(origin, data.x.shape[:-1]), (smoothness, smoothness.shape)]
-    return map_batch_in_groups(one, data.y.shape[-1], *own, *data.arguments())
+def _fit(columns: Columns, smoothness: Smoothness, _: None) -> Fit:
+    return fit_batch(*Smoothing.of(columns), smoothness)
 
 
-def log_lam_unit(sample: Sample) -> Array:
-    """The user's log lam less the solver's."""
-    return 3 * jnp.log(x_unit(sample)) + jnp.log(sample.units.weight_scale)
+class Smoothing(Method):
+    origin: Origin
+    # The order of x, if it is known before compiled code runs.
+    order: Any
+    modes: Modes | None
 
+    @classmethod
+    def of(cls, columns: Columns) -> tuple[Any, Data]:
+        origin, data = columns.with_own_origin()
+        return cls(origin, host_order(data.x.terms[0]), None), data
 
-def smoother_of(sample: Sample) -> Smoother:
-    return Smoother.of(gaps_after(sample.x, x_unit(sample)), sample.y, sample.weights)
+    @property
+    def batch_shape(self) -> Shape:
+        return self.origin.high.shape
 
+    def pose(self, data: Data, smoothness: Smoothness, fault: Array) -> Posed:
+        sample = sorted_by_x(clean(data, self.origin), self.order)
+        status = first_fault((sample.status != 0, sample.status), (fault != 0, fault))
+        sample = frozen_unless(status == 0, sample)
+        log_unit = 3 * jnp.log(x_unit(sample.lo, sample.hi)) + jnp.log(sample.units.weight_scale)
+        return Posed(self, sample, log_unit, status)
 
-def smooth(origin: Origin, sample: Sample, smoothness: Smoothness, fault: Array) -> Fit:
-    """Fit one curve to a sample in order. `fault` is the status so far."""
-    status = first_fault((sample.status != 0, sample.status), (fault != 0, fault))
-    sample, smoothness = frozen_unless(status == 0, (sample, smoothness))
-    unit, log_unit = x_unit(sample), log_lam_unit(sample)
-    solver = smoother_of(sample)
-    log_lam = smoothness.resolve(solver, log_unit)
-    cubics, summary, _ = solver.solve(log_lam)
-    status = smoothness.final_status(status, solver.sizes, jnp.isfinite(summary.rss + summary.df))
-    pieces = from_sites(sample.x, nan_unless(status == 0, cubics * sample.units.y_scale), unit)
-    log_scale = 2 * (solver.sizes.least_df - 1) * jnp.log(unit)
-    return assemble_fit(
-        from_pieces(pieces, origin, sample.units.level),
-        ChainPosterior(solver.sites.weights, solver.sites.log_balance, log_lam),
-        summary._replace(log_det=summary.log_det + log_scale),
-        solver.sizes,
-        sample,
-        smoothness.reported(log_lam, log_unit),
-        status,
-    )
+    def solver(self, sample: Sample) -> Smoother:
+        gaps = gaps_after(sample.x, x_unit(sample.lo, sample.hi))
+        return Smoother.of(gaps, sample.y, sample.weights)
+
+    def scout(self, solver: Smoother, criterion: str) -> Any:
+        sweeping = Sweeping(solver, criterion)
+        return self.modes.scout(sweeping) if self.modes else sweeping
+
+    def for_like_curves(self, data: Data, smoothness: Smoothness, count: int) -> Shortcut | None:
+        size = data.y.size
+        if smoothness.rule not in ("reml", "gcv") or size > min(MOST_MODES, count // 2):
+            return None
+        solver = self.solver(self.pose(data, smoothness, smoothness.lam_status()).sample)
+        return Shortcut(Modes.resolve(solver), lambda: self._replace(modes=Modes.of(solver)))
+
+    def finish(self, posed: Posed, solver: Smoother, smoothness: Smoothness, log_lam: Array) -> Fit:
+        sample, sizes = posed.sample, solver.sizes
+        cubics, summary, _ = solver.solve(log_lam)
+        status = smoothness.final_status(
+            posed.status, sizes, jnp.isfinite(summary.rss + summary.df)
+        )
+        unit = x_unit(sample.lo, sample.hi)
+        pieces = from_sites(sample.x, nan_unless(status == 0, cubics * sample.units.y_scale), unit)
+        return assemble_fit(
+            from_pieces(pieces, self.origin, sample.units.level),
+            ChainPosterior(solver.sites.weights, solver.sites.log_balance, log_lam),
+            summary._replace(log_det=summary.log_det + 2 * (sizes.least_df - 1) * jnp.log(unit)),
+            sizes,
+            sample,
+            smoothness.reported(log_lam, posed.log_unit),
+            status,
+        )
 
 
 class ChainPosterior(NamedTuple):

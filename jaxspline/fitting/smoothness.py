@@ -1,5 +1,6 @@
 """How smooth the user wants the curve: a lam, a criterion or a df."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import Array
 
 from jaxspline.fitting.criteria import CRITERIA
 from jaxspline.fitting.search import choose_log_lam
-from jaxspline.solvers.summary import Searchable, Sizes
+from jaxspline.solvers.summary import Scout, Sizes, Solver
 from jaxspline.support.arrays import frozen
 from jaxspline.support.batching import Shape
 from jaxspline.support.checks import one_of
@@ -18,19 +19,29 @@ from jaxspline.support.status import Status, first_fault
 
 
 class Smoothness(Pytree):
-    # "lam", "log_lam" or "df", which `value` then holds, or the name of a criterion.
+    # "lam", "log_lam" or "df", which `value` then holds, or the name of a criterion. "joint" holds
+    # the log lam that was chosen for the batch, which is NaN if its df was out of reach.
     rule: str = static()
     value: Any
+    # Whether one lam is to be chosen for the whole batch.
+    joint: bool = static(False)
 
     @staticmethod
-    def read(lam: ArrayLike | str | None, df: ArrayLike | None, dtype: np.dtype) -> "Smoothness":
+    def read(
+        lam: ArrayLike | str | None, df: ArrayLike | None, dtype: np.dtype, joint: bool = False
+    ) -> "Smoothness":
         if df is not None:
             if lam is not None:
                 raise ValueError(f"give lam or df, not both; found lam={lam!r} and df={df!r}.")
-            return Smoothness("df", cast(read(df, "df"), dtype))
+            target = cast(read(df, "df"), dtype)
+            if joint and target.shape:
+                raise ValueError(f"joint_lam takes one df, the mean, found shape {target.shape}.")
+            return Smoothness("df", target, bool(joint))
         if lam is None or isinstance(lam, str):
             rule = one_of("reml" if lam is None else lam, "lam, if not a number,", CRITERIA)
-            return Smoothness(rule, np.zeros((), dtype))
+            return Smoothness(rule, np.zeros((), dtype), bool(joint))
+        if joint:
+            raise ValueError("joint_lam chooses lam, so give a criterion's name or df, not a lam.")
         values = read(lam, "lam")
         if not isinstance(values, Host):
             return Smoothness("lam", cast(values, dtype))
@@ -47,11 +58,11 @@ class Smoothness(Pytree):
 
     @property
     def given(self) -> bool:
-        return self.rule in ("lam", "log_lam")
+        return self.rule in ("lam", "log_lam", "joint")
 
     def given_log_lam(self) -> Array:
         """NaN for a bad lam. At 0 and inf the derivative is zero."""
-        if self.rule == "log_lam":
+        if self.rule != "lam":
             return self.value
         ordinary = (self.value > 0) & (self.value < jnp.inf)
         at_ends = jnp.log(frozen(self.value))
@@ -64,11 +75,12 @@ class Smoothness(Pytree):
         log_lam = self.given_log_lam()
         return jnp.where(jnp.isnan(log_lam), 0, log_lam - log_unit)
 
-    def resolve(self, solver: Searchable, log_unit: Array) -> Array:
+    def resolve(self, solver: Solver, scout: Callable[[str], Scout], log_unit: Array) -> Array:
         """The solver's log lam, which is the user's less `log_unit`."""
         if self.given:
             return self.given_to_solver(log_unit)
-        return choose_log_lam(self.rule, solver, jnp.where(jnp.isfinite(self.value), self.value, 0))
+        target_df = jnp.where(jnp.isfinite(self.value), self.value, 0)
+        return choose_log_lam(self.rule, solver, scout(self.rule), target_df)
 
     def reported(self, log_lam: Array, log_unit: Array) -> Array:
         """The user's log lam, from the solver's."""
@@ -83,4 +95,5 @@ class Smoothness(Pytree):
         )
 
     def lam_status(self) -> Array:
-        return first_fault((self.given & jnp.isnan(self.given_log_lam()), Status.BAD_LAM))
+        fault = Status.BAD_DF if self.rule == "joint" else Status.BAD_LAM
+        return first_fault((self.given & jnp.isnan(self.given_log_lam()), fault))

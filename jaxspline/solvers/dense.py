@@ -58,6 +58,13 @@ def singular(matrix: Array) -> tuple[Array, Array]:
     return values, vectors
 
 
+@_one_at_a_time
+def eigen(matrix: Array) -> tuple[Array, Array]:
+    """Rising eigenvalues of a symmetric matrix, and its eigenvectors in columns."""
+    values, vectors = jnp.linalg.eigh(matrix)
+    return values, vectors
+
+
 @jax.custom_jvp
 def near_identity(change: Array) -> tuple[Array, Array]:
     """S with `S @ S.T = inv(I + change)`, and `log det(I + change)`, for a change that is zero.

@@ -41,6 +41,12 @@ class Observations(NamedTuple):
     # In cross-validation, the fold that holds each row out.
     fold: Array | None = None
     piece: Any = None
+    # The y of a curve with the same x, weights and absent rows, which a whole batch is like.
+    like: Array | None = None
+
+    def without_own_y(self) -> "Observations":
+        zeros = jnp.zeros_like(self.x)
+        return self._replace(y=zeros, y_centre=zeros[0], y_scale=zeros[0] + 1, like=None)
 
     def total(self, function: Callable[..., Array], frame: Frame, shared: Any = None) -> Array:
         """Add up `function(shared, piece, t, y, weights, *fold)` over clean chunks."""

@@ -70,22 +70,22 @@ def slope_variance(precision: Array) -> Array:
 
 
 @jax.custom_jvp
-def _shares(first: Array, second: Array) -> tuple[Array, Array, Array]:
+def shares(first: Array, second: Array) -> tuple[Array, Array, Array]:
     """The reciprocal of the sum of two variances, and each one's share of that sum."""
     inverse = 1 / (first + second)
     return inverse, first * inverse, second * inverse
 
 
-@_shares.defjvp
+@shares.defjvp
 def _shares_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     # In this form no derivative is ever multiplied by a vague variance, which would overflow.
-    inverse, first, second = shares = _shares(*primals)
+    inverse, first, second = values = shares(*primals)
     d_first, d_second = (tangent * inverse for tangent in tangents)
     moved = d_first * second - d_second * first
-    return shares, (-(d_first + d_second) * inverse, moved, -moved)
+    return values, (-(d_first + d_second) * inverse, moved, -moved)
 
 
-def _in_parallel(first: Array, second: Array, first_share: Array, second_share: Array) -> Array:
+def in_parallel(first: Array, second: Array, first_share: Array, second_share: Array) -> Array:
     """The product over the sum, from the larger share, which cannot have underflowed."""
     smaller = first < second
     return jnp.where(smaller, first, second) * jnp.where(smaller, second_share, first_share)
@@ -114,11 +114,11 @@ def advance(message: Message, gap: Array, diffusion: Array) -> tuple[Message, Ar
 def observe(message: Message, y: Array, noise: Array) -> tuple[Message, Array]:
     """Add the cost `(f - y)**2 / noise`. Also returns how much the least cost rises."""
     variance, lever, mean, precision, pull = message
-    weight, gain, kept = _shares(variance, noise)
+    weight, gain, kept = shares(variance, noise)
     miss, torque = mean - y, weight * lever
     sharper = precision + torque * lever
     seen = Message(
-        _in_parallel(variance, noise, gain, kept),
+        in_parallel(variance, noise, gain, kept),
         lever * kept,
         mean - gain * miss,
         sharper,
@@ -131,12 +131,12 @@ def observe(message: Message, y: Array, noise: Array) -> tuple[Message, Array]:
 
 def join(left: Message, right: Message) -> Message:
     """The sum of two costs at one point."""
-    weight, of_right, of_left = _shares(left.variance, right.variance)
+    weight, of_right, of_left = shares(left.variance, right.variance)
     arm = left.lever - right.lever
     precision = left.precision + right.precision + weight * arm * arm
     pull = left.pull + right.pull + weight * arm * (left.mean - right.mean)
     return Message(
-        _in_parallel(left.variance, right.variance, of_right, of_left),
+        in_parallel(left.variance, right.variance, of_right, of_left),
         of_left * left.lever + of_right * right.lever,
         of_left * left.mean + of_right * right.mean,
         precision,

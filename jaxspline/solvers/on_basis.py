@@ -13,10 +13,11 @@ from jaxspline.polynomial.spans import find_piece_compactly, wrap
 from jaxspline.solvers import local_fits
 from jaxspline.solvers.local_fits import Centres, Observations, Rows, Sums
 from jaxspline.solvers.penalized import Solution, System, build_system, solve
-from jaxspline.solvers.spectral import Spectrum, decompose
+from jaxspline.solvers.spectral import Decomposition, decompose
 from jaxspline.solvers.summary import ROUNDING, Sizes, Summary, Survey
 from jaxspline.solvers.variance import Variance
 from jaxspline.support.arrays import epsilon, frozen
+from jaxspline.support.batching import first_row
 
 
 class Layout(NamedTuple):
@@ -27,6 +28,8 @@ class Layout(NamedTuple):
     live: Live
     # For each training set.
     sums: Sums
+    # The layout of the curve that the data are like, if any.
+    like: Any = None
 
     @staticmethod
     def of(basis: Basis, data: Observations, folds: int = 1) -> "Layout":
@@ -36,25 +39,37 @@ class Layout(NamedTuple):
             x = wrap(basis.offsets, jnp.where(jnp.isfinite(x), x, 0))
         data = data._replace(piece=find_piece_compactly(basis.offsets, x), x=x)
         centres, sums = local_fits.summarise(data, basis._frame(), basis.degree, folds)
-        return Layout(data, centres, basis._live(centres.frame), sums)
+        layout = Layout(data, centres, basis._live(centres.frame), sums)
+        if data.like is None:
+            return layout
+        return layout._replace(like=Layout.of(basis, data.without_own_y(), folds))
 
-    def system(self, sums: Sums, basis: Basis, penalty: Penalty) -> tuple[System, Rows]:
+    def systems(self, basis: Basis, penalty: Penalty) -> tuple[System, Rows]:
+        """One for each training set, on a leading axis if there are several."""
         root, null_space = penalty.for_fit(basis)
-        return build_system(sums, self.centres, self.live, root, null_space, basis.periodic)
+
+        def build(sums: Sums) -> tuple[System, Rows]:
+            return build_system(sums, self.centres, self.live, root, null_space, basis.periodic)
+
+        several = len(self.sums.square) > 1
+        own, rows = jax.vmap(build)(self.sums) if several else build(first_row(self.sums))
+        if self.like is None:
+            return own, rows
+        shared = self.like.systems(basis, penalty)[0]  # so `vmap` factorises it only once
+        return shared._replace(response=own.response, unexplained=own.unexplained), rows
 
 
 class BasisSolver(NamedTuple):
     layout: Layout
     system: System
     # Present in the scout, whose lam cost next to nothing.
-    spectrum: Spectrum | None = None
+    decomposition: Decomposition | None = None
 
     @staticmethod
     def of(basis: Basis, penalty: Penalty, data: Observations, n: Array) -> "BasisSolver":
         layout = Layout.of(basis, data)
-        sums = Sums(*(total[0] for total in layout.sums))
-        system, rows = layout.system(sums, basis, penalty)
-        within = local_fits.unexplained(layout.data, layout.centres, sums, rows)
+        system, rows = layout.systems(basis, penalty)
+        within = local_fits.unexplained(layout.data, layout.centres, first_row(layout.sums), rows)
         return BasisSolver(layout, system._replace(unexplained=system.unexplained + within, n=n))
 
     @property
@@ -66,13 +81,14 @@ class BasisSolver(NamedTuple):
         )
 
     def solve(self, log_lam: Array) -> Solution:
-        return self.spectrum.solve(log_lam) if self.spectrum else solve(self.system, log_lam)
+        quick = self.decomposition
+        return quick.solve(log_lam) if quick else solve(self.system, log_lam)
 
     def summary(self, log_lam: Array) -> Summary:
         return self.solve(log_lam).summary
 
     def leave_one_out(self, log_lam: Array) -> Array:
-        data, centres, live, _ = self.layout
+        data, centres, live, *_ = self.layout
         coef, covariance_root, _ = self.solve(log_lam)
         curve, variance = live.combine(coef), Variance.of(live.combine(covariance_root))
 
@@ -87,13 +103,13 @@ class BasisSolver(NamedTuple):
         return data.total(add_up, centres.frame, (curve, variance))
 
     def scout(self) -> "BasisSolver":
-        return frozen(self)._replace(spectrum=decompose(self.system))
+        return frozen(self)._replace(decomposition=decompose(self.system))
 
     @property
     def tolerance(self) -> float:
         return epsilon(self.system.n) ** 0.7
 
-    def survey(self, likelihood: bool) -> Survey:
-        assert self.spectrum
-        grid = self.spectrum.grid(self.system.log_floor)
-        return Survey(grid, jax.vmap(self.summary)(grid))
+    def survey(self) -> Survey:
+        assert self.decomposition
+        spectrum = self.decomposition.spectrum
+        return spectrum.survey(spectrum.grid(self.system.log_floor))

@@ -6,20 +6,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxspline.polynomial.sums import CHUNK
 from jaxspline.solvers import messages
 from jaxspline.solvers.messages import Message, advance, join, observe
-from jaxspline.solvers.summary import ROUNDING, Sizes, Summary, Survey
-from jaxspline.solvers.sweeps import Chain, blank, likelihood_sweep, sweep
-from jaxspline.support.arrays import divide, epsilon, frozen, stored, take
-
-
-def _own_noise(weights: Array, noise: Array) -> Array:
-    weights, vague = weights.astype(noise.dtype), messages.vague(noise)
-    present = weights * vague > noise
-    return jnp.where(present, noise * messages.reciprocal(jnp.where(present, weights, 1)), vague)
+from jaxspline.solvers.summary import ROUNDING, Sizes, Summary
+from jaxspline.solvers.sweeps import Chain, Passage, Scales, at_sites
+from jaxspline.support.arrays import divide, epsilon, frozen, take
 
 
 class Sites(NamedTuple):
@@ -37,12 +30,12 @@ class Sites(NamedTuple):
         reach = -0.6 * math.log(jnp.finfo(self.gaps.dtype).tiny)
         return self.log_balance - reach, jnp.zeros_like(self.log_balance) + reach
 
-    def scales(self, log_lam: Array) -> tuple[Array, Array]:
-        """The noise at unit weight and the diffusion. Their ratio is lam, and neither overflows."""
+    def scales(self, log_lam: Array) -> Scales:
+        """Their ratio is lam, and neither overflows."""
         floor, ceiling = self.log_range()
         log_lam = jnp.where(log_lam < floor, floor, jnp.where(log_lam > ceiling, ceiling, log_lam))
         log_total = jnp.logaddexp(log_lam, self.log_balance)
-        return jnp.exp(log_lam - log_total), jnp.exp(-log_total)
+        return Scales(jnp.exp(log_lam - log_total), jnp.exp(-log_total))
 
     def variance(
         self, log_lam: Array, piece: Array, before: Array, after: Array, deriv: int
@@ -57,14 +50,12 @@ class Sites(NamedTuple):
         wander = jnp.where((piece == 0) | (piece == count), 0, diffusion)
 
         def of_chain(noise: Array) -> Array:
-            own = _own_noise(self.weights, noise)
+            chain = Chain(jnp.zeros_like(self.gaps), self.weights, self.gaps)
+            each_way = at_sites(_with_own_site, Scales(noise, diffusion), chain)[1]
             sides = []
-            for site, gap, reverse in ((piece - 1, before, False), (piece, after, True)):
+            for rows, site, gap in zip(each_way, (piece - 1, piece), (before, after), strict=True):
                 index = jnp.clip(site, 0, count - 1)
-                gaps = jnp.roll(self.gaps, 1) if reverse else self.gaps
-                rows = sweep(blank(noise), Chain(0 * gaps, own, gaps), diffusion, reverse)[1]
-                message = Message(*jnp.unstack(take(rows, index), axis=-1))
-                seen = observe(message, jnp.zeros_like(gap), take(own, index))[0]
+                seen = Message(*(take(part, index) for part in rows))
                 seen = jax.tree.map(partial(jnp.where, site == index), seen, messages.nothing(gap))
                 sides.append(advance(seen, gap, wander)[0])
             return messages.uncertainty(sides[0], sides[1].mirrored(), deriv, wander)
@@ -117,41 +108,20 @@ class Smoother(NamedTuple):
             sites, y, sizes, jnp.maximum(roughest, log_balance + 2.5 * math.log(epsilon(y)))
         )
 
+    @property
+    def chain(self) -> Chain:
+        return Chain(self.y, self.sites.weights, self.sites.gaps)
+
     def solve(self, log_lam: Array) -> Smoothed:
-        noise, diffusion = self.sites.scales(log_lam)
-        size = self.y.size
-
-        def forward(state: Array, chunk: Any) -> tuple[Array, Array]:
-            y, weights, gaps = chunk
-            return sweep(state, Chain(y, _own_noise(weights, noise), gaps), diffusion, False)
-
-        def backward(state: Array, chunk: Any) -> tuple[Array, Any]:
-            lefts, y, weights, gaps = chunk
-            own = _own_noise(weights, noise)
-            # The state arrives from the next chunk's first site, and has one gap left to cross.
-            state = jnp.stack(advance(Message(*state), gaps[-1], diffusion)[0])
-            state, rights = sweep(state, Chain(y, own, jnp.pad(gaps[:-1], (1, 0))), diffusion, True)
-            return state, _meet(diffusion, lefts, rights, y, own, weights.astype(y.dtype), gaps)
-
-        columns: Any = (self.y, self.sites.weights, self.sites.gaps)
-        if size <= 4 * CHUNK:
-            end, lefts = forward(blank(noise), columns)
-            cubics, totals = backward(blank(noise), (lefts, *columns))[1]
-        else:  # in chunks, all but the left messages stay in the cache
-            columns = [jnp.pad(part, (0, -size % CHUNK)).reshape(-1, CHUNK) for part in columns]
-            end, lefts = lax.scan(jax.checkpoint(forward), blank(noise), columns)
-            items = (lefts, *columns)
-            cubics, totals = lax.scan(jax.checkpoint(backward), blank(noise), items, reverse=True)[
-                1
-            ]
-            cubics, totals = cubics.reshape(-1, 4)[:size], [total.sum() for total in totals]
-        rss, roughness, df, residual_df, log_growth, leave_one_out = totals
+        scales = self.sites.scales(log_lam)
+        passage, cubics, totals = at_sites(_meet, scales, self.chain)
+        rss, roughness, df, residual_df, leave_one_out = totals
 
         # Below the floor, each direction that the data determine goes on adding to the determinant.
         floor, free = self.sites.log_range()[0], self.sizes.most_df - self.sizes.least_df
         shortfall = jnp.where((log_lam < floor) & (free > 0), floor - log_lam, 0)
-        log_det = log_growth + _log_information(Message(*end), noise) + free * shortfall
-        summary = Summary(rss, noise * roughness, df, residual_df, log_det)
+        log_det = log_determinant(passage, scales) + free * shortfall
+        summary = Summary(rss, scales.noise * roughness, df, residual_df, log_det)
         return Smoothed(cubics, summary, leave_one_out)
 
     def summary(self, log_lam: Array) -> Summary:
@@ -160,69 +130,21 @@ class Smoother(NamedTuple):
     def leave_one_out(self, log_lam: Array) -> Array:
         return self.solve(log_lam).leave_one_out
 
-    def scout(self) -> "Smoother":
-        return self
-
-    @property
-    def tolerance(self) -> float:
-        # On long data each step costs two sweeps, and lam has far less effect than the noise.
-        size = self.y.size
-        return 1e-2 if size > 50_000 else 1e-4 if size > 1000 else epsilon(self.y) ** 0.7
-
     def log_flattest(self) -> Array:
         """Above this lam the curve is all but a line."""
         return frozen(jnp.log(10 * jnp.maximum(self.sites.weights.astype(self.y.dtype).sum(), 1)))
 
-    def survey(self, likelihood: bool) -> Survey:
-        """One sweep with a vector lane for each lam, which stores nothing.
 
-        It gives the least cost Q and the determinant, which is all that the likelihood needs.
-        The rest comes from neighbouring lanes: rss = d(Q / lam) / d(1 / lam), and df less its
-        least value is -d(log_det) / d(log lam).
-        """
-        size = self.y.size
-        lanes = 64 if size <= 500 else 24 if size > 50_000 else 32
-        lo, hi = self.log_roughest, self.log_flattest()
-        margin = 0 if likelihood else (hi - lo) / (lanes - 2)  # the quotients lose the end lanes
-        grid = jnp.linspace(lo - margin, hi + margin, lanes)
-        noise, diffusion = self.sites.scales(grid)
-        chain = Chain(
-            self.y, _own_noise(self.sites.weights, jnp.ones_like(grid[0])), self.sites.gaps
-        )
-        last, cost, growth = likelihood_sweep(chain, noise, diffusion)
-        cost, log_det = noise * cost, growth + _log_information(last, noise)
-        if likelihood:
-            unknown = jnp.full_like(cost, jnp.nan)
-            return Survey(grid, Summary(cost, jnp.zeros_like(cost), unknown, unknown, log_det))
-        step = grid[1] - grid[0]
-
-        def across(apart: int) -> Array:
-            """Difference quotients about the middle of each step, from lanes this far apart."""
-            low, high = (
-                slice((3 - apart) // 2, lanes - (3 + apart) // 2),
-                slice((3 + apart) // 2, lanes - (3 - apart) // 2),
-            )
-            rss = cost[low] - (cost[high] - cost[low]) / jnp.expm1(apart * step)
-            return jnp.stack([rss, (log_det[low] - log_det[high]) / (apart * step)])
-
-        near = across(1)
-        rss, df = near + (near - across(3)) / 8  # Richardson's extrapolation
-        rss, df = jnp.maximum(rss, jnp.maximum(near[0] / 2, 0)), df + self.sizes.least_df
-        unknown = jnp.full_like(df, jnp.nan)
-        return Survey(grid[1:-2] + step / 2, Summary(rss, unknown, df, self.sizes.n - df, unknown))
+def _with_own_site(scales: Scales, before: Message, after: Message, sites: Chain) -> Any:
+    """The message that leaves each site in each direction."""
+    noise = scales.noise_at(sites.weights)
+    return [observe(side, sites.y, noise)[0] for side in (before, after.mirrored())], ()
 
 
-def _meet(
-    diffusion: Array,
-    lefts: Array,
-    rights: Array,
-    y: Array,
-    noise: Array,
-    weights: Array,
-    gaps: Array,
-) -> tuple[Array, list[Array]]:
+def _meet(scales: Scales, before: Message, after: Message, sites: Chain) -> Any:
     """Join the two sweeps at each site: their cubics, and the sums behind the statistics."""
-    before, after = Message(*stored(lefts.T)), Message(*stored(rights.T)).mirrored()
+    y, weights, gaps = sites.y, sites.weights.astype(sites.y.dtype), sites.gaps
+    noise, diffusion = scales.noise_at(sites.weights), scales.diffusion
     seen = observe(before, y, noise)[0]
     both = join(seen, after)
     curvature, jerk = messages.bending(seen, after, both.slope)
@@ -239,13 +161,13 @@ def _meet(
     leverage = jnp.where(present, spread * share, 0)
     slack = jnp.where(present, noise, 0) * precision * share
     deleted = weights * jnp.where(present, y - others.value, 0) ** 2
-    log_growth = jnp.log1p(advance(seen, gaps, diffusion)[1])
-    terms = [deleted * slack**2, roughness, leverage, slack, log_growth, deleted]
+    terms = [deleted * slack**2, roughness, leverage, slack, deleted]
     return jnp.stack(cubics, -1), [term.sum() for term in terms]
 
 
-def _log_information(last: Message, noise: Array) -> Array:
-    """The log determinant of what all the data say of the last value and slope."""
+def log_determinant(passage: Passage, scales: Scales) -> Array:
+    """The covariance's growth on the way, and what all the data say of the last value and slope."""
+    last, log_noise = passage.last, jnp.log(scales.noise)
     known = messages.informative(last.precision)
-    of_slope = jnp.log(jnp.where(known, last.precision, 1)) + jnp.where(known, jnp.log(noise), 0)
-    return of_slope + jnp.log(noise) - jnp.log(last.variance)
+    of_slope = jnp.log(jnp.where(known, last.precision, 1)) + jnp.where(known, log_noise, 0)
+    return passage.log_growth + (of_slope + log_noise - jnp.log(last.variance))

@@ -3,12 +3,13 @@
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxspline.solvers.dense import singular
 from jaxspline.solvers.penalized import Solution, System, factorise
-from jaxspline.solvers.summary import Summary
+from jaxspline.solvers.summary import Summary, Survey
 from jaxspline.support.arrays import divide, epsilon, frozen, matmul, only_if
 
 GRID_SIZE = 96
@@ -21,10 +22,6 @@ class Spectrum(NamedTuple):
     data: Array
     penalty: Array
     response: Array
-    # The coefficients of each mode, in columns.
-    modes: Array
-    # The fit in the null space, which is taken out first so that none of it leaks into the modes.
-    free_coef: Array
     unexplained: Array
     n: Array
 
@@ -32,21 +29,32 @@ class Spectrum(NamedTuple):
     def seen(self) -> Array:
         return self.data > 0
 
-    def solve(self, log_lam: Array) -> Solution:
-        """Differentiable in lam alone. Modes that the data do not see are left out."""
-        penalty = self.penalty * jnp.exp(log_lam - self.log_reference)
-        total = jnp.where(self.seen, self.data + penalty, 1)
-        kept, shrunk = self.data / total, jnp.where(self.seen, penalty / total, 0)
-        summary = Summary(
-            rss=self.unexplained + ((shrunk * self.response) ** 2).sum(),
-            penalty=(kept * shrunk * self.response**2).sum(),
+    def weights(self, log_lam: Array) -> tuple[Array, Array]:
+        """The penalty on each mode, and its total weight. That is one if the data do not see it."""
+        penalty = jnp.where(self.seen, self.penalty * jnp.exp(log_lam - self.log_reference), 0)
+        return penalty, jnp.where(self.seen, self.data + penalty, 1)
+
+    def summary(self, log_lam: Array) -> Summary:
+        """Differentiable in lam alone."""
+        penalty, total = self.weights(log_lam)
+        kept, shrunk, power = self.data * (1 / total), penalty * (1 / total), self.response**2
+        return Summary(
+            rss=self.unexplained + (shrunk * shrunk * power).sum(),
+            penalty=(kept * shrunk * power).sum(),
             df=kept.sum(),
             residual_df=(self.n - self.seen.sum(dtype=kept.dtype)) + shrunk.sum(),
             log_det=jnp.log1p(self._stretch() * jnp.exp(self.log_reference - log_lam)).sum(),
         )
-        coef = self.free_coef + matmul(self.modes, jnp.sqrt(self.data) * self.response / total)
-        root = self.modes * jnp.where(self.seen, 1 / jnp.sqrt(total), 0)[None, :]
-        return Solution(coef, root, summary)
+
+    def survey(self, grid: Array) -> Survey:
+        """Curves that share their modes share all but one matrix product."""
+        penalty, total = jax.vmap(self.weights)(grid)
+        kept, shrunk, power = self.data[None] / total, penalty / total, self.response**2
+        summary = jax.vmap(self.summary)(grid)._replace(
+            rss=self.unexplained + matmul(shrunk * shrunk, power),
+            penalty=matmul(kept * shrunk, power),
+        )
+        return Survey(grid, summary)
 
     def _stretch(self) -> Array:
         """The lam, over the reference, at which each mode is halved; zero if there is none."""
@@ -64,6 +72,24 @@ class Spectrum(NamedTuple):
         return jnp.linspace(jnp.minimum(lo, hi - 1), hi, GRID_SIZE)
 
 
+class Decomposition(NamedTuple):
+    """The spectrum of a fit on a basis, and the way back to its coefficients."""
+
+    spectrum: Spectrum
+    # The coefficients of each mode, in columns.
+    modes: Array
+    # The fit in the null space, which is taken out first so that none of it leaks into the modes.
+    free_coef: Array
+
+    def solve(self, log_lam: Array) -> Solution:
+        """Differentiable in lam alone. Modes that the data do not see are left out."""
+        spectrum, total = self.spectrum, self.spectrum.weights(log_lam)[1]
+        amplitudes = jnp.sqrt(spectrum.data) * spectrum.response / total
+        root = self.modes * jnp.where(spectrum.seen, 1 / jnp.sqrt(total), 0)[None, :]
+        coef = self.free_coef + matmul(self.modes, amplitudes)
+        return Solution(coef, root, spectrum.summary(log_lam))
+
+
 def _without_free_fit(system: System) -> tuple[System, Array]:
     """Gram-Schmidt on the null space's columns and the response, carrying their coefficients."""
     rows, order = len(system.design), system.idle.size
@@ -78,7 +104,7 @@ def _without_free_fit(system: System) -> tuple[System, Array]:
     return system._replace(response=last[:rows]), -last[rows:]
 
 
-def decompose(system: System) -> Spectrum:
+def decompose(system: System) -> Decomposition:
     system, free_coef = _without_free_fit(frozen(system))
     size, order = system.design.shape[1], system.idle.size
     # The modes span about size**(2 * order) in lam. The first SVD resolves twice as many decades
@@ -107,13 +133,9 @@ def decompose(system: System) -> Spectrum:
         penalty > 0.5, divide(matmul(residual, shapes), penalty), matmul(system.response, shapes)
     )
     unseen = residual - matmul(shapes, penalty * response)
-    return Spectrum(
-        log_reference=log_reference,
-        data=data,
-        penalty=penalty,
-        response=response,
-        modes=matmul(system.to_coef, matmul(factors.whitener, rotation.T)),
-        free_coef=free_coef,
-        unexplained=system.unexplained + (unseen**2).sum(),
-        n=system.n,
+    unexplained = system.unexplained + (unseen**2).sum()
+    return Decomposition(
+        Spectrum(log_reference, data, penalty, response, unexplained, system.n),
+        matmul(system.to_coef, matmul(factors.whitener, rotation.T)),
+        free_coef,
     )

@@ -52,15 +52,11 @@ class Survey(NamedTuple):
 
 
 class Scout(Solver, Protocol):
-    """A solver made for trying many lam, at the price of derivatives in anything else."""
+    """A solver made for one criterion to try many lam, at the price of all other derivatives."""
 
     @property
     def tolerance(self) -> float:
         """How closely log lam is worth finding."""
 
-    def survey(self, likelihood: bool) -> Survey:
-        """For the likelihood, only `rss + penalty` and `log_det` need be right; else, the rest."""
-
-
-class Searchable(Solver, Protocol):
-    def scout(self) -> Scout: ...
+    def survey(self) -> Survey:
+        """For REML, only `rss + penalty` and `log_det` need be right; otherwise, the rest."""

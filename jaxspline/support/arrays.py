@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxspline.support.devices import varying_like
+
 Tree = TypeVar("Tree")
 
 # Without HIGHEST, recent NVIDIA cards round float32 products to ten bits.
@@ -62,11 +64,12 @@ def take(table: Array, index: Array) -> Array:
 
 
 @jax.custom_batching.custom_vmap
-def _for_any_curve(flag: Array) -> Array:
+def for_any_curve(flag: Array) -> Array:
+    """Under `vmap`, whether the flag is set for any curve."""
     return flag
 
 
-_for_any_curve.def_vmap(lambda size, batched, flags: (_for_any_curve(flags.any(axis=0)), False))
+for_any_curve.def_vmap(lambda size, batched, flags: (for_any_curve(flags.any(axis=0)), False))
 
 
 def only_if(needed: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
@@ -75,10 +78,12 @@ def only_if(needed: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree
     Under `vmap` a plain `cond` always runs both branches. This runs only if a curve needs it.
     """
 
+    otherwise = varying_like(otherwise, needed)
+
     def where_needed() -> Tree:
         return jax.tree.map(partial(jnp.where, needed), compute(), otherwise)
 
-    return lax.cond(_for_any_curve(needed), where_needed, lambda: otherwise)
+    return lax.cond(for_any_curve(needed), where_needed, lambda: otherwise)
 
 
 @jax.custom_jvp
@@ -114,6 +119,21 @@ def is_float(array: Any) -> bool:
 
 def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def out_of_reach(*trees: Any) -> bool:
+    """Whether NumPy cannot see these values: they are traced, or partly on other machines."""
+    arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.Array)]
+    return is_traced(arrays) or not all(
+        array.is_fully_addressable or array.is_fully_replicated for array in arrays
+    )
+
+
+def near_host(values: Any) -> bool:
+    """Whether NumPy can see these values without a transfer."""
+    if not isinstance(values, jax.Array):
+        return True
+    return not is_traced(values) and [device.platform for device in values.devices()] == ["cpu"]
 
 
 def common_precision(tree: Tree) -> Tree:

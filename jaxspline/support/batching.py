@@ -1,16 +1,16 @@
 """Run a function of one curve over leading axes that broadcast."""
 
-import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax import lax
+
+from jaxspline.support.devices import Argument, on_own_devices
 
 Shape = tuple[int, ...]
 Result = TypeVar("Result")
-GROUP_POINTS = 65536
 
 
 def batch_shape(**shapes: Shape) -> Shape:
@@ -25,8 +25,13 @@ def batch_shape(**shapes: Shape) -> Shape:
         ) from None
 
 
-def map_batch(function: Callable[..., Result], *arguments: tuple[Any, Shape]) -> Result:
+def map_batch(function: Callable[..., Result], *arguments: Argument) -> Result:
     """Map over `(tree, batch shape)` pairs. What is shared along an axis is not copied."""
+    return on_own_devices(partial(vmapped, function), *arguments)
+
+
+def vmapped(function: Callable[..., Result], *arguments: Argument) -> Result:
+    """`map_batch` on one device."""
     batch = np.broadcast_shapes(*(shape for _, shape in arguments))
     if not batch:
         return function(*(tree for tree, _ in arguments))
@@ -34,49 +39,23 @@ def map_batch(function: Callable[..., Result], *arguments: tuple[Any, Shape]) ->
     for tree, shape in arguments:
         leads = len(shape) == len(batch)
         varies = leads and shape[0] == batch[0]
-        trees.append(jax.tree.map(lambda leaf: leaf[0], tree) if leads and not varies else tree)
+        trees.append(first_row(tree) if leads and not varies else tree)
         axes.append(0 if varies else None)
         inner_shapes.append(shape[1:] if leads else shape)
 
     def inner(*trees: Any) -> Result:
-        return map_batch(function, *zip(trees, inner_shapes, strict=True))
+        return vmapped(function, *zip(trees, inner_shapes, strict=True))
 
     return jax.vmap(inner, in_axes=axes)(*trees)
 
 
-def map_batch_in_groups(
-    function: Callable[..., Result], points: int, *arguments: tuple[Any, Shape]
-) -> Result:
-    """`map_batch` for curves of this many points, a cache-sized group at a time."""
-    batch = np.broadcast_shapes(*(shape for _, shape in arguments))
-    most = max(GROUP_POINTS // max(points * math.prod(batch[1:]), 1), 1)
-    if not batch or batch[0] <= 2 * most:
-        return map_batch(function, *arguments)
-    varies = [len(shape) == len(batch) and shape[0] == batch[0] for _, shape in arguments]
-
-    def one_row(own: list[Any]) -> Result:
-        rows = zip(own, varies, arguments, strict=True)
-        return map_batch(
-            function,
-            *(
-                (row, pair[1][1:]) if v else _without_axis(*pair, len(batch))
-                for row, v, pair in rows
-            ),
-        )
-
-    # A remainder is compiled separately, so an even split is worth a smaller group.
-    size = next((size for size in range(most, most // 2, -1) if batch[0] % size == 0), most)
-    own = [tree if v else None for (tree, _), v in zip(arguments, varies, strict=True)]
-    return lax.map(one_row, own, batch_size=size)
+def first_row(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[0], tree)
 
 
-def _without_axis(tree: Any, shape: Shape, rank: int) -> tuple[Any, Shape]:
-    """An argument that is shared along the batch's first axis, as each row sees it."""
-    return (
-        (jax.tree.map(lambda leaf: leaf[0], tree), shape[1:])
-        if len(shape) == rank
-        else (tree, shape)
-    )
+def overlapping_starts(count: int, size: int) -> Any:
+    """Of parts of one size, which compile once. The last part overlaps the one before."""
+    return np.minimum(np.arange(0, count, size, dtype=np.int32), count - size)
 
 
 def with_queries(batch: Shape, *queries: Any) -> list[tuple[Any, Shape]]:

@@ -6,9 +6,9 @@ from typing import Any, Self, dataclass_transform
 import jax
 
 
-def static() -> Any:
+def static(default: Any = dataclasses.MISSING) -> Any:
     """Mark a field as part of the tree's structure: a new value of it recompiles."""
-    return dataclasses.field(metadata={"static": True})
+    return dataclasses.field(default=default, metadata={"static": True})
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))

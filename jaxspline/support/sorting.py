@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxspline.support.arrays import frozen, is_traced, only_if
+from jaxspline.support.arrays import frozen, near_host, only_if
 
 
 @jax.custom_jvp
@@ -28,17 +28,15 @@ def _sort_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def host_order(x: Any) -> Any:
-    """The stable order of a single row if NumPy can see the values at no cost, or else None."""
-    if x.ndim > 1 or is_traced(x):
-        return None
-    if isinstance(x, jax.Array) and {device.platform for device in x.devices()} != {"cpu"}:
-        return None
-    return stable_order(np.asarray(x))
+    """The stable order of each row if NumPy can see the values at no cost, or else None."""
+    return stable_order(np.asarray(x)) if near_host(x) else None
 
 
 def stable_order(x: Any) -> Any:
-    """Of the last axis of a NumPy array."""
+    """Of the last axis of a NumPy array. NaN may stand anywhere in it."""
     if x.ndim > 1:
+        if (x[..., 1:] >= x[..., :-1]).all() or not (x < np.fmax.accumulate(x, axis=-1)).any():
+            return np.tile(np.arange(x.shape[-1], dtype=np.int32), (*x.shape[:-1], 1))
         return np.argsort(x, axis=-1, kind="stable").astype(np.int32)
     if (x[1:] >= x[:-1]).all():
         return np.arange(x.size, dtype=np.int32)

@@ -9,18 +9,19 @@ from jax import Array
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import Penalty
+from jaxspline.fitting.batches import map_curves
 from jaxspline.fitting.data import Columns, Data, Sample
 from jaxspline.fitting.fit import raise_if_failed
 from jaxspline.fitting.penalized import data_for, read_penalty
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import common_precision, divide, epsilon, frozen_unless, nan_unless
-from jaxspline.support.batching import Shape, batch_shape, map_batch
+from jaxspline.support.batching import batch_shape
+from jaxspline.support.devices import Argument
 from jaxspline.support.host import ArrayLike
 from jaxspline.support.pytree import Pytree, static
-from jaxspline.support.sorting import host_order
 from jaxspline.support.status import Status, first_fault
 from jaxspline.tuning.held_out import HeldOut, Validation, read_validation
-from jaxspline.tuning.models import Model, OnBasis, Smoothing, Trial
+from jaxspline.tuning.models import Model, Trial, TunedBasis, TunedSmoothing
 
 Loss = Callable[[Array, Array], Array]
 
@@ -98,10 +99,9 @@ class Task(Pytree):
                 raise ValueError(
                     "penalty and order need a basis: the smoothing spline's are fixed."
                 )
-            origin, data = columns.with_own_origin()
-            model = Smoothing(origin, host_order(data.x.terms[0]))
+            model, data = TunedSmoothing.of(columns)
         else:
-            model = OnBasis(basis, read_penalty(penalty, order, basis, lam))
+            model = TunedBasis(basis, read_penalty(penalty, order, basis, lam))
             data = data_for(basis, model.penalty, columns)
         smoothness = Smoothness.read(lam, None, data.y.dtype)
         return Task.of(model, columns, data, smoothness, validation, loss, key)
@@ -117,27 +117,24 @@ class Task(Pytree):
         key: Array | None,
     ) -> "Task":
         held_out = read_validation(
-            validation, columns.x, data, model.points, key, isinstance(model, Smoothing)
+            validation, columns.x, data, model.points, key, isinstance(model, TunedSmoothing)
         )
         batch_shape(
             data=columns.batch_shape,
-            basis=model.origin.high.shape,
+            basis=model.batch_shape,
             lam=smoothness.shape,
             validation=jnp.broadcast_shapes(*(shape for _, shape in held_out.arguments())),
         )
         return Task(model, data, smoothness, held_out, loss, columns.on_host)
 
-    def map(self, function: Callable[..., Any], *arguments: tuple[Any, Shape]) -> Any:
-        """`function(problem, *arguments)` for each curve."""
+    def map(self, function: Callable[..., Any], *arguments: Argument, share: bool = False) -> Any:
+        """`function(problem, *arguments)` for each curve. `share` is as in `map_curves`."""
         task = common_precision(self)
 
-        def one(model: Model, smoothness: Smoothness, *rest: Any) -> Any:
+        def one(data: Data, model: Model, smoothness: Smoothness, *rest: Any) -> Any:
             extra, rest = rest[: len(arguments)], rest[len(arguments) :]
-            data = Data(*rest[:4])
-            safe, sample, log_unit, status = model.prepare(
-                data, smoothness, smoothness.lam_status()
-            )
-            held_out = task.validation.hold_out(sample, data, safe.place, *rest[4:])
+            safe, sample, log_unit, status = model.pose(data, smoothness, smoothness.lam_status())
+            held_out = task.validation.hold_out(sample, data, safe.place, *rest)
             status = first_fault(
                 (status != 0, status),
                 (held_out.status != 0, held_out.status),
@@ -148,12 +145,10 @@ class Task(Pytree):
             options = (task.validation.count, task.loss)
             return function(Problem(*inputs, data, log_unit, status, *options), *extra)
 
-        shared = [
-            (task.model, task.model.origin.high.shape),
-            (task.smoothness, task.smoothness.shape),
-        ]
-        return map_batch(
-            one, *shared, *arguments, *task.data.arguments(), *task.validation.arguments()
+        others = [*arguments, *task.validation.arguments()]
+        copies = task.validation.count
+        return map_curves(
+            one, task.model, task.data, task.smoothness, *others, copies=copies, share=share
         )
 
 

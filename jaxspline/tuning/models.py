@@ -5,31 +5,25 @@ Each can be fitted without the held-out observations and then predict them.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxspline.bases.basis import Basis
-from jaxspline.bases.penalties import Penalty
-from jaxspline.fitting import penalized, smoothing
-from jaxspline.fitting.data import Data, Sample, clean
-from jaxspline.fitting.fit import Fit
-from jaxspline.fitting.sites import from_sites, sorted_by_x, x_unit
-from jaxspline.fitting.smoothness import Smoothness
+from jaxspline.fitting.data import Sample
+from jaxspline.fitting.penalized import OnBasis
+from jaxspline.fitting.sites import from_sites, x_unit
+from jaxspline.fitting.smoothing import Smoothing
 from jaxspline.polynomial.pieces import evaluate
 from jaxspline.polynomial.powers import horner_by_piece
 from jaxspline.polynomial.spans import coordinate
-from jaxspline.solvers.local_fits import Sums
 from jaxspline.solvers.on_basis import Layout
-from jaxspline.solvers.penalized import System, solve
+from jaxspline.solvers.penalized import solve
 from jaxspline.support.arrays import frozen
 from jaxspline.support.host import Values
 from jaxspline.support.origin import Origin, Points
-from jaxspline.support.pytree import Pytree, static
-from jaxspline.support.status import first_fault
 from jaxspline.tuning.held_out import HeldOut
 
 
@@ -43,10 +37,7 @@ class Trial(NamedTuple):
     highest: Array
 
 
-class OnBasis(Pytree):
-    basis: Basis
-    penalty: Penalty = static()
-
+class TunedBasis(OnBasis):
     @property
     def origin(self) -> Origin:
         return self.basis.origin
@@ -61,34 +52,17 @@ class OnBasis(Pytree):
     def place(self, points: Points) -> Array:
         return self.origin.offsets(points, self.basis._cycle)
 
-    def with_knots(self, offsets: Array) -> "OnBasis":
+    def with_knots(self, offsets: Array) -> "TunedBasis":
         return self._replace(basis=self.basis._replace(offsets=offsets))
-
-    def prepare(
-        self, data: Data, smoothness: Smoothness, fault: Array
-    ) -> tuple["OnBasis", Sample, Array, Array]:
-        """The model made safe to compute with, the sample, the log unit of lam and the status."""
-        basis, *rest = penalized.prepare(self.basis, self.penalty, data, smoothness, fault)
-        return self._replace(basis=basis), *rest  # type: ignore[return-value]
 
     def undefined_at(self, x: Array) -> Array | bool:
         outside = (x < self.knots[0]) | (x > self.knots[-1])
         return self.basis.extrapolate == "nan" and outside.any()
 
-    def fit(self, data: Data, smoothness: Smoothness, fault: Array) -> Fit:
-        return penalized.fit_on_basis(self.basis, self.penalty, data, smoothness, fault)
-
     def trial(self, sample: Sample, held_out: HeldOut, folds: int) -> Trial:
         basis, fold = self.basis, held_out.fold
         layout = Layout.of(basis, sample.raw._replace(fold=fold), folds)
-
-        def system(sums: Sums) -> System:
-            return layout.system(sums, basis, self.penalty)[0]
-
-        if fold is None:
-            systems = system(jax.tree.map(lambda total: total[0], layout.sums))
-        else:
-            systems = jax.vmap(system)(layout.sums)
+        systems = layout.systems(basis, self.penalty)[0]
 
         def predict(log_lam: Array) -> Array:
             if fold is None:
@@ -105,11 +79,7 @@ class OnBasis(Pytree):
         return Trial(predict, log_balance - 10, log_balance + smoothest + 8)
 
 
-class Smoothing(Pytree):
-    origin: Origin
-    # The order of x, if it is known before compiled code runs.
-    order: Any
-
+class TunedSmoothing(Smoothing):
     @property
     def knots(self) -> Array:
         """None of them are learned."""
@@ -121,26 +91,14 @@ class Smoothing(Pytree):
     def place(self, points: Points) -> Array:
         return self.origin.offsets(points)
 
-    def with_knots(self, offsets: Array) -> "Smoothing":
+    def with_knots(self, offsets: Array) -> "TunedSmoothing":
         return self
-
-    def prepare(
-        self, data: Data, smoothness: Smoothness, fault: Array
-    ) -> tuple["Smoothing", Sample, Array, Array]:
-        sample = sorted_by_x(clean(data, self.origin), self.order)
-        status = first_fault((sample.status != 0, sample.status), (fault != 0, fault))
-        return self, sample, smoothing.log_lam_unit(sample), status
 
     def undefined_at(self, x: Array) -> bool:
         return False
 
-    def fit(self, data: Data, smoothness: Smoothness, fault: Array) -> Fit:
-        return smoothing.smooth(
-            self.origin, self.prepare(data, smoothness, fault)[1], smoothness, fault
-        )
-
     def trial(self, sample: Sample, held_out: HeldOut, folds: int) -> Trial:
-        solver = smoothing.smoother_of(sample)
+        solver = self.solver(sample)
 
         def predict(log_lam: Array) -> Array:
             def without(fold: Array) -> Array:
@@ -151,11 +109,12 @@ class Smoothing(Pytree):
                 return jnp.where(held_out.fold == fold, rest.solve(log_lam).cubics[:, 0], 0)
 
             if held_out.fold is None:
-                pieces = from_sites(sample.x, solver.solve(log_lam).cubics, x_unit(sample))
+                unit = x_unit(sample.lo, sample.hi)
+                pieces = from_sites(sample.x, solver.solve(log_lam).cubics, unit)
                 return evaluate(pieces.expanded(), held_out.x)
             return lax.map(without, jnp.arange(folds, dtype=jnp.int32)).sum(axis=0)
 
         return Trial(predict, solver.log_roughest, solver.log_flattest())
 
 
-Model = OnBasis | Smoothing
+Model = TunedBasis | TunedSmoothing

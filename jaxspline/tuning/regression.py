@@ -10,16 +10,17 @@ from jax import Array, lax
 from jaxspline.bases.basis import MAX_DEGREE, Basis
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import check_basis
+from jaxspline.fitting.batches import fit_batch
 from jaxspline.fitting.data import Columns
 from jaxspline.fitting.default_basis import bsplines_on, quantiles_of_data
-from jaxspline.fitting.fit import Fit, Selection, raise_if_failed
-from jaxspline.fitting.penalized import MAX_SIZE, data_for, fit_batch
+from jaxspline.fitting.fit import Fit, Selection
+from jaxspline.fitting.parts import fit_in_parts
+from jaxspline.fitting.penalized import MAX_SIZE, OnBasis, data_for
 from jaxspline.fitting.smoothness import Smoothness
-from jaxspline.support.batching import batch_shape
 from jaxspline.support.checks import whole_number
 from jaxspline.support.host import ArrayLike
 from jaxspline.tuning.loss import Problem, Task, least
-from jaxspline.tuning.models import OnBasis
+from jaxspline.tuning.models import TunedBasis
 
 
 def regression_spline(
@@ -68,20 +69,25 @@ def regression_spline(
             n_interior = whole_number(df, "df", degree + 1, MAX_SIZE) - degree - 1
         name, count = ("n_interior", n_interior) if given else ("max_interior", max_interior)
         count = whole_number(count, name, most=MAX_SIZE - degree - 1) + 2
+
+    def fit(columns: Columns, unpenalized: Smoothness, basis: Basis | None) -> Fit:
+        if basis is not None:
+            return fit_batch(
+                OnBasis(basis, penalty), data_for(basis, penalty, columns), unpenalized
+            )
         origin, data = columns.with_own_origin()
         knots = quantiles_of_data(data, count if given else tuple(range(2, count + 1)))
         basis = bsplines_on(origin, knots if given else knots[..., -1, :], degree)
-    else:
-        data = data_for(basis, penalty, columns)
-    unpenalized = Smoothness.read(0.0, None, data.y.dtype)
-    if given:
-        batch_shape(data=columns.batch_shape, basis=basis.batch_shape)
-        fit = fit_batch(basis, data, unpenalized, penalty)
-    else:
-        task = Task.of(OnBasis(basis, penalty), columns, data, unpenalized, validation, None, key)
-        fit = _choose_count(task, knots)
-    raise_if_failed(fit.code, columns.on_host)
-    return fit
+        if given:
+            return fit_batch(OnBasis(basis, penalty), data, unpenalized)
+        model = TunedBasis(basis, penalty)
+        return _choose_count(
+            Task.of(model, columns, data, unpenalized, validation, None, key), knots
+        )
+
+    dtype = columns.precision(None if basis is None else basis.offsets)
+    whole = isinstance(validation, tuple | list)  # a validation set is not cut into parts
+    return fit_in_parts(fit, columns, Smoothness.read(0.0, None, dtype), basis, whole=whole)
 
 
 @jax.jit
@@ -102,4 +108,4 @@ def _choose_count(task: Task, candidates: Array) -> Fit:
             selection=Selection(problem.in_user_units(scores), best.astype(scores.dtype))
         )
 
-    return task.map(one, (candidates, candidates.shape[:-2]))
+    return task.map(one, (candidates, candidates.shape[:-2]), share=True)

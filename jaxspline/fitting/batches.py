@@ -1,0 +1,77 @@
+"""Fit a batch in the quickest way that its shapes allow."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxspline.fitting.data import Data
+from jaxspline.fitting.fit import Fit
+from jaxspline.fitting.joint import choose_jointly
+from jaxspline.fitting.method import Method
+from jaxspline.fitting.smoothness import Smoothness
+from jaxspline.support.arrays import common_precision
+from jaxspline.support.batching import first_row
+from jaxspline.support.devices import Argument
+from jaxspline.support.groups import Shortcut, map_in_groups
+
+
+@jax.jit
+def fit_batch(method: Method, data: Data, smoothness: Smoothness) -> Fit:
+    def one(data: Data, method: Method, smoothness: Smoothness) -> Fit:
+        return method.fit(data, smoothness, smoothness.lam_status())
+
+    method, data, smoothness = common_precision((method, data, smoothness))
+    if smoothness.joint:
+        smoothness = choose_jointly(method, data, smoothness)
+    return map_curves(one, method, data, smoothness, share=True)
+
+
+def map_curves(
+    function: Callable[..., Any],
+    method: Method,
+    data: Data,
+    smoothness: Smoothness,
+    *others: Argument,
+    copies: int = 1,
+    share: bool = False,
+) -> Any:
+    """`function(data, method, smoothness, *others)` for each curve.
+
+    Args:
+        copies: how many fits of a curve the function holds at once.
+        share: whether to do only once what does not depend on y, if the curves differ in nothing
+            else. The function must then take no derivative but in lam.
+    """
+
+    def one(x: Any, y: Any, level: Any, weights: Any, *rest: Any) -> Any:
+        return function(Data(x, y, level, weights), *rest)
+
+    def shortcut(*arguments: Argument) -> Shortcut | None:
+        (x, x_rows), (y, rows), _, (weights, weight_rows), *rest = arguments
+        if not share or x_rows or weight_rows or not rows or smoothness.shape:
+            return None
+        first = [first_row(tree) if shape else tree for tree, shape in arguments]
+        # Shapes cannot tell whether the same rows are absent, or the default knots are the same.
+        alike = ((jnp.isnan(y) == jnp.isnan(y[:1])) & ~jnp.isinf(y)).all()
+        for leaf in jax.tree.leaves([tree for tree, shape in rest if shape]):
+            alike &= (leaf == leaf[:1]).all()
+        method, *settings = first[4:]
+        tuned = method.for_like_curves(Data(*first[:4]), settings[0], math.prod(rows))
+
+        def prepare() -> Callable[..., Any]:
+            ready = tuned.prepare() if tuned else method
+
+            def quickly(_: Any, own_y: Array, level: Any, *__: Any) -> Any:
+                return function(Data(x, own_y, level, weights, like=y[0]), ready, *settings)
+
+            return quickly
+
+        return Shortcut(alike & tuned.applies if tuned else alike, prepare)
+
+    settings = [(method, method.batch_shape), (smoothness, smoothness.shape), *others]
+    points = copies * method.footprint(data.y.shape[-1])
+    return map_in_groups(one, points, *data.arguments(), *settings, shortcut=shortcut)

@@ -1,0 +1,153 @@
+"""What a whole block of observations does to a message, so that blocks can be swept in parallel.
+
+Given the value and slope at a block's start, those at its end are Gaussian, and their means are
+affine in the start's. Like a message this is kept factored, so that variances only ever add.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxspline.solvers import messages
+from jaxspline.solvers.messages import Message, reciprocal, shares
+from jaxspline.support.devices import varying_like
+
+# How many transfers are chained one after another, at each level of the tree.
+FAN_IN = 64
+
+
+class Transfer(NamedTuple):
+    # The cost of the block's observations, as a function of f and s at its start.
+    cost: Message
+    # At the end, `f + lever * s` and `s` are independent. Their means act on the start's (f, s, 1).
+    lever: Array
+    mean: Array
+    variance: Array
+    slope: Array
+    slope_variance: Array
+
+
+def across(gap: Array, diffusion: Array) -> Transfer:
+    """A gap with no observation in it."""
+    zero, bend = jnp.zeros_like(gap), diffusion * gap
+    return Transfer(
+        messages.nothing(gap),
+        lever=-gap / 2,
+        mean=jnp.stack([zero + 1, gap / 2, zero]),
+        variance=bend * gap * gap / 12,
+        slope=jnp.stack([zero, zero + 1, zero]),
+        slope_variance=bend,
+    )
+
+
+def _constant(value: Array) -> Array:
+    return jnp.pad(value[None], (2, 0))
+
+
+def _with_row(cost: Message, row: Array, noise: Array) -> Message:
+    """Add `(row @ (f, s, 1))**2 / noise`."""
+    on_value, on_slope, offset = row
+    spread = cost.variance * on_value * on_value
+    weight, gain, kept = shares(spread, noise)
+    # The cost's variance over the sum of both, in a form that a vague one does not overflow.
+    large = spread > noise
+    ratio = jnp.where(
+        large,
+        gain * reciprocal(jnp.where(large, on_value, 1)) ** 2,
+        jnp.where(large, 0, cost.variance) * weight,
+    )
+    arm = on_slope - on_value * cost.lever
+    return Message(
+        ratio * noise,
+        kept * cost.lever + (ratio * on_value) * on_slope,
+        kept * cost.mean - (ratio * on_value) * offset,
+        cost.precision + weight * arm * arm,
+        cost.pull - weight * arm * (offset + on_value * cost.mean),
+    )
+
+
+def observed(block: Transfer, y: Array, noise: Array, lever: Array | float = 0.0) -> Transfer:
+    """With `f + lever * s` observed at the block's end."""
+    present = messages.informative(reciprocal(noise))
+    noise = jnp.where(present, noise, 1)
+    _, gain, kept = shares(block.variance, noise)
+    arm, miss, alone = block.lever - lever, block.mean - _constant(y), block.variance + noise
+    through_slope = arm * block.slope_variance * arm
+    weight, slope_kept, _ = shares(alone, through_slope)
+    seen = Transfer(
+        _with_row(block.cost, miss - arm * block.slope, alone + through_slope),
+        lever=kept * block.lever + gain * lever,
+        mean=kept * block.mean + gain * _constant(y),
+        variance=messages.in_parallel(block.variance, noise, gain, kept),
+        slope=slope_kept * block.slope + (arm * block.slope_variance * weight) * miss,
+        slope_variance=slope_kept * block.slope_variance,
+    )
+    return jax.tree.map(partial(jnp.where, present), seen, block)
+
+
+def _informed(block: Transfer, beyond: Message) -> Transfer:
+    """With a message at the block's end: that is two observations."""
+    block = observed(block, beyond.mean, beyond.variance, beyond.lever)
+    known = messages.informative(beyond.precision)
+    noise, slope = reciprocal(jnp.where(known, beyond.precision, 1)), _constant(beyond.slope)
+    _, gain, kept = shares(block.slope_variance, noise)
+    seen = block._replace(
+        cost=_with_row(block.cost, block.slope - slope, block.slope_variance + noise),
+        slope=kept * block.slope + gain * slope,
+        slope_variance=messages.in_parallel(block.slope_variance, noise, gain, kept),
+    )
+    return jax.tree.map(partial(jnp.where, known), seen, block)
+
+
+def carried(block: Transfer, onward: Transfer) -> Transfer:
+    """On to the end of another block, whose cost has been counted."""
+
+    def on_factors(row: Array) -> tuple[Array, Array, Array]:
+        return row[0], row[1] - block.lever * row[0], row[2]
+
+    def covariance(first: tuple[Array, ...], second: tuple[Array, ...]) -> Array:
+        return first[0] * block.variance * second[0] + first[1] * block.slope_variance * second[1]
+
+    def mean(row: tuple[Array, ...]) -> Array:
+        return row[0] * block.mean + row[1] * block.slope + _constant(row[2])
+
+    slope = on_factors(onward.slope)
+    slope_variance = covariance(slope, slope) + onward.slope_variance
+    shift = covariance(on_factors(onward.mean), slope) * messages.slope_variance(slope_variance)
+    level = on_factors(onward.mean - shift * onward.slope)
+    variance = onward.variance + covariance(level, level) + shift * onward.slope_variance * shift
+    return Transfer(
+        block.cost, onward.lever - shift, mean(level), variance, mean(slope), slope_variance
+    )
+
+
+@jax.jit
+def _chained(block: Transfer, onward: Transfer) -> tuple[Transfer, None]:
+    return carried(_informed(block, onward.cost), onward), None
+
+
+@jax.jit
+def _pulled_back(beyond: Message, block: Transfer) -> tuple[Message, Message]:
+    return _informed(block, beyond).cost, beyond
+
+
+def arrivals(blocks: Transfer) -> Message:
+    """The message that reaches each block's end. Each block ends where the one before it starts."""
+    count, zero = len(blocks.lever), jnp.zeros_like(blocks.lever[0])
+    if count <= FAN_IN:
+        return lax.scan(_pulled_back, messages.nothing(zero), blocks)[1]
+
+    def grouped(leaf: Array) -> Array:
+        padded = jnp.concatenate([leaf, jnp.repeat(leaf[-1:], -count % FAN_IN, axis=0)])
+        return padded.reshape(-1, FAN_IN, *leaf.shape[1:])
+
+    def whole(group: Transfer) -> Transfer:
+        start = varying_like(across(zero, zero), group)
+        return lax.scan(_chained, start, group, reverse=True)[0]
+
+    groups = jax.tree.map(grouped, blocks)
+    within = jax.vmap(partial(lax.scan, _pulled_back))(arrivals(jax.vmap(whole)(groups)), groups)[1]
+    return jax.tree.map(lambda leaf: leaf.ravel()[:count], within)
