@@ -7,6 +7,8 @@ from jaxspline.bases.natural import NaturalBasis
 from jaxspline.bases.periodic import PeriodicBasis
 from jaxspline.bases.spline import Spline
 from jaxspline.bases.truncated import TruncatedPowerBasis
+from jaxspline.batches.chunks import in_chunks
+from jaxspline.batches.padding import pad_curves, pad_table
 from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.interpolating import interpolating_spline
 from jaxspline.fitting.penalized import penalized_spline
@@ -31,9 +33,12 @@ __all__ = [
     "Status",
     "TruncatedPowerBasis",
     "Tuned",
+    "in_chunks",
     "interpolating_spline",
     "knots_from_logits",
     "knots_to_logits",
+    "pad_curves",
+    "pad_table",
     "penalized_spline",
     "quantile_knots",
     "regression_spline",

@@ -3,9 +3,10 @@ import os
 import jax
 import pytest
 
-# The suite's time is nearly all compilation, which JAX 0.10's older code generator halves.
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# The suite's time is nearly all compilation, which these flags cut to a third.
+flags = ["--xla_backend_optimization_level=0"]
+flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 
 # Users may run with these, so nothing in the package may rely on implicit promotion.
 jax.config.update("jax_numpy_rank_promotion", "raise")

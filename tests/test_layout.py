@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jaxspline as js
 
-FLOORS = ["support", "polynomial", "bases", "solvers", "fitting", "tuning"]
+FLOORS = ["support", "polynomial", "bases", "solvers", "fitting", "tuning", "batches"]
 PACKAGE = Path(js.__file__).parent
 
 
@@ -23,6 +23,6 @@ def test_importing_is_light_and_changes_no_setting():
     program = (
         "import sys, jax; before = dict(jax.config.values); import jaxspline;"
         "assert before.items() <= jax.config.values.items();"
-        "assert not {'optax', 'pandas', 'matplotlib', 'scipy.interpolate'} & set(sys.modules)"
+        "assert not {'optax', 'tqdm', 'pandas', 'matplotlib', 'scipy.interpolate'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program], cwd=PACKAGE.parent).returncode == 0

@@ -17,6 +17,7 @@ from jaxspline.polynomial import powers
 from jaxspline.polynomial.curve import batch_note
 from jaxspline.polynomial.pieces import Pieces, place
 from jaxspline.polynomial.spans import Frame, centred_frame, in_order, read_knots
+from jaxspline.polynomial.sums import rows_at
 from jaxspline.support.arrays import (
     common_precision,
     frozen,
@@ -29,8 +30,9 @@ from jaxspline.support.arrays import (
 from jaxspline.support.batching import Shape, map_batch, query_batch, with_queries
 from jaxspline.support.checks import whole_number
 from jaxspline.support.host import ArrayLike, Values, precision, read
+from jaxspline.support.indexing import Batched
 from jaxspline.support.origin import Origin, Points
-from jaxspline.support.pytree import Pytree, static
+from jaxspline.support.pytree import static
 from jaxspline.support.status import Status
 
 MAX_DEGREE = 15
@@ -54,7 +56,7 @@ class Live(NamedTuple):
         return (self.polynomials[..., *extra] * live[:, :, None]).sum(axis=1)
 
 
-class Basis(Pytree):
+class Basis(Batched):
     """A space of curves. A subclass gives `size`, `_on_spans` and `_power_coefficients`."""
 
     # The knots, measured from the origin.
@@ -239,7 +241,7 @@ class Basis(Pytree):
         live = basis._live(frame)
         piece, t, valid = place(basis.offsets, frame, ok & basis._defined(), x, self.periodic)
         table = powers.differentiate(live.polynomials, deriv, frame.scale[:, None])
-        values = powers.horner(take(table, piece), t[..., None])
+        values = powers.horner(rows_at(table, piece), t[..., None])
         if not deriv and self._nonnegative:  # rounding must not turn a zero into -1e-17
             inside = (piece > 0) & (piece < basis.offsets.size)
             values = with_value(jnp.where(inside[..., None] & (values < 0), 0, values), values)

@@ -18,8 +18,8 @@ from jaxspline.support.arrays import (
     divide,
     epsilon,
     frozen,
-    is_traced,
     nan_unless,
+    out_of_reach,
     root,
 )
 
@@ -31,7 +31,7 @@ def project(curve: Curve, basis: Basis) -> Spline:
     own = curve._repeating_knots
     if own is not None:  # under a trace the count is unknown, and more than one period gives NaN
         periods = 1
-        if not is_traced(own, basis.offsets):
+        if not out_of_reach(own, basis.offsets):
             with np.errstate(invalid="ignore", divide="ignore"):
                 count = (
                     np.ptp(np.asarray(basis.offsets), -1).max() / np.ptp(np.asarray(own), -1).min()

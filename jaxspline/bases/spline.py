@@ -17,6 +17,7 @@ from jaxspline.support.arrays import common_precision, frozen_unless, nan_unless
 from jaxspline.support.batching import Shape, batch_shape, map_batch
 from jaxspline.support.checks import whole_number
 from jaxspline.support.host import ArrayLike, cast, precision, read
+from jaxspline.support.indexing import select
 from jaxspline.support.origin import Origin
 
 
@@ -80,6 +81,13 @@ class Spline(Curve):
 
     def _pieces(self) -> Pieces:
         return self.basis._curve(self.working)
+
+    def _select(self, positions: tuple[Any, ...]) -> "Spline":
+        def rows(tree: Any, rank: int) -> Any:
+            return select(tree, positions[len(positions) - rank :])
+
+        own = rows((self.working, self.level), self.working.ndim - 1)
+        return assemble_spline(rows(self.basis, len(self.basis.batch_shape)), *own)
 
     def _map(self, function: Callable[..., Any], *arguments: tuple[Any, Shape]) -> Any:
         def one(basis: Basis, own: tuple[Array, Origin], *rest: Any) -> Any:

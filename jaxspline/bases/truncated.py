@@ -12,7 +12,7 @@ from jaxspline.bases.bspline import BSplineBasis
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.recursion import power_coefficients
 from jaxspline.polynomial import powers
-from jaxspline.support.arrays import frozen, is_traced, matmul, nan_unless, root, take
+from jaxspline.support.arrays import frozen, matmul, nan_unless, out_of_reach, root, take
 from jaxspline.support.batching import map_batch
 from jaxspline.support.host import ArrayLike, Host, Values, cast
 from jaxspline.support.origin import Origin
@@ -83,7 +83,7 @@ class TruncatedPowerBasis(BSplineBasis):
         )
 
     def _working_of(self, coef: Values, dtype: np.dtype) -> Values:
-        if isinstance(coef, Host) and not is_traced(self):
+        if isinstance(coef, Host) and not out_of_reach(self):
             knots, high, low = (np.asarray(part, np.float64) for part in jax.tree.leaves(self))
             change = self._change_of_basis(knots, high + low, np)
             return Host((change @ coef.minus()[..., None])[..., 0])
@@ -92,7 +92,7 @@ class TruncatedPowerBasis(BSplineBasis):
     def _coef_of(self, working: Array, level: Origin) -> Any:
         """In NumPy float64 unless traced: float32 cannot hold a curve in these coefficients."""
         taylor, jumps = _taylor_and_jumps(self, working)
-        xp: Any = jnp if is_traced(self, working, level) else np
+        xp: Any = jnp if out_of_reach(self, working, level) else np
         dtype = working.dtype if xp is jnp else np.float64
         taylor, jumps = xp.asarray(taylor, dtype), xp.asarray(jumps, dtype)
         width = xp.asarray(self.offsets[..., -1] - self.offsets[..., 0], dtype)

@@ -14,7 +14,7 @@ from jaxspline.fitting.joint import choose_jointly
 from jaxspline.fitting.method import Method
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import common_precision
-from jaxspline.support.batching import first_row
+from jaxspline.support.batching import first_row, map_batch, rows_are_equal
 from jaxspline.support.devices import Argument
 from jaxspline.support.groups import Shortcut, map_in_groups
 
@@ -38,6 +38,7 @@ def map_curves(
     *others: Argument,
     copies: int = 1,
     share: bool = False,
+    closed: bool = True,
 ) -> Any:
     """`function(data, method, smoothness, *others)` for each curve.
 
@@ -45,6 +46,7 @@ def map_curves(
         copies: how many fits of a curve the function holds at once.
         share: whether to do only once what does not depend on y, if the curves differ in nothing
             else. The function must then take no derivative but in lam.
+        closed: whether the function is sure not to close over traced values, as grouping needs.
     """
 
     def one(x: Any, y: Any, level: Any, weights: Any, *rest: Any) -> Any:
@@ -57,8 +59,7 @@ def map_curves(
         first = [first_row(tree) if shape else tree for tree, shape in arguments]
         # Shapes cannot tell whether the same rows are absent, or the default knots are the same.
         alike = ((jnp.isnan(y) == jnp.isnan(y[:1])) & ~jnp.isinf(y)).all()
-        for leaf in jax.tree.leaves([tree for tree, shape in rest if shape]):
-            alike &= (leaf == leaf[:1]).all()
+        alike &= rows_are_equal([tree for tree, shape in rest if shape])
         method, *settings = first[4:]
         tuned = method.for_like_curves(Data(*first[:4]), settings[0], math.prod(rows))
 
@@ -73,5 +74,7 @@ def map_curves(
         return Shortcut(alike & tuned.applies if tuned else alike, prepare)
 
     settings = [(method, method.batch_shape), (smoothness, smoothness.shape), *others]
+    if not closed:
+        return map_batch(one, *data.arguments(), *settings)
     points = copies * method.footprint(data.y.shape[-1])
     return map_in_groups(one, points, *data.arguments(), *settings, shortcut=shortcut)

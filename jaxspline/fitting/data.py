@@ -127,7 +127,7 @@ class Data(NamedTuple):
     y: Array
     level: Origin
     weights: Array | None
-    # Another curve's y, absent in the same rows. A batch that shares it shares all but y's own work.
+    # Another curve's y, absent in the same rows. Curves that share it share all other work.
     like: Array | None = None
 
     def arguments(self) -> list[tuple[Any, Shape]]:

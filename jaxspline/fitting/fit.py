@@ -13,10 +13,27 @@ from jaxspline.fitting.data import Sample
 from jaxspline.polynomial.curve import Curve
 from jaxspline.polynomial.powers import per_unit
 from jaxspline.solvers.summary import Sizes, Summary
-from jaxspline.support.arrays import common_precision, divide, epsilon, is_traced, nan_unless, root
-from jaxspline.support.batching import Shape, batch_shape, map_batch, query_batch, with_queries
+from jaxspline.support.arrays import (
+    common_precision,
+    divide,
+    epsilon,
+    is_traced,
+    nan_unless,
+    out_of_reach,
+    root,
+)
+from jaxspline.support.batching import (
+    Shape,
+    batch_shape,
+    largest_row,
+    map_batch,
+    query_batch,
+    with_queries,
+)
 from jaxspline.support.checks import whole_number
+from jaxspline.support.groups import map_in_groups
 from jaxspline.support.host import ArrayLike, cast, read
+from jaxspline.support.indexing import Batched
 from jaxspline.support.origin import Points
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status
@@ -47,7 +64,7 @@ class Selection(Pytree):
         return self.best.astype(jnp.int32)
 
 
-class Fit(Pytree):
+class Fit(Batched):
     """A fitted curve with its statistics, or a batch of them. Call it like the curve.
 
     Attributes:
@@ -116,8 +133,8 @@ class Fit(Pytree):
         return self.df.shape
 
     def _describe(self) -> str:
-        if is_traced(self):
-            return f"traced, batch_shape={self.batch_shape}"
+        if out_of_reach(self):
+            return f"{'traced' if is_traced(self) else 'on several machines'}, batch_shape={self.batch_shape}"
         codes = np.asarray(self.code).astype(int)
         if self.batch_shape:
             found = zip(*np.unique(codes, return_counts=True), strict=True)
@@ -133,7 +150,7 @@ class Fit(Pytree):
 
 
 def exponential(log_lam: Array) -> Any:
-    if not is_traced(log_lam) and log_lam.dtype == np.float32:
+    if not out_of_reach(log_lam) and log_lam.dtype == np.float32:
         logs = np.asarray(log_lam, np.float64)
         if (np.isfinite(logs) & (abs(logs) > 87)).any():
             return np.exp(logs)
@@ -182,7 +199,10 @@ def raise_if_failed(status: Array, on_host: bool) -> None:
 
 def _map_points(function: Any, fit: Fit, *queries: Any) -> Array:
     fit, *queries = common_precision((fit, *queries))  # type: ignore[assignment]
-    return map_batch(function, (fit, fit.batch_shape), *with_queries(fit.batch_shape, *queries))
+    arguments = [(fit, fit.batch_shape), *with_queries(fit.batch_shape, *queries)]
+    if not fit.batch_shape:
+        return map_batch(function, *arguments)
+    return map_in_groups(function, largest_row(*arguments), *arguments)
 
 
 def _variance(fit: Fit, points: Points, deriv: int) -> tuple[Array, Array]:

@@ -37,5 +37,8 @@ def gaps_after(x: Array, unit: Array) -> Array:
 
 def from_sites(x: Array, table: Array, unit: Array) -> Pieces:
     """The curve with these polynomials, in `(x - site) / unit`, and straight tails."""
-    tails = jnp.pad(jnp.stack([table[0, :2], table[-1, :2]]), ((0, 0), (0, table.shape[1] - 2)))
-    return Pieces(x, Frame(None, unit), jnp.concatenate([tails[:1], table[:-1], tails[1:]]))
+    piece, power = jnp.arange(len(table) + 1)[:, None], jnp.arange(table.shape[1])[None, :]
+    bends = (piece > 0) & (piece < len(table)) | (power < 2)
+    return Pieces(
+        x, Frame(None, unit), jnp.where(bends, take(table, jnp.maximum(piece[:, 0] - 1, 0)), 0)
+    )

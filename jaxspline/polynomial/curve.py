@@ -14,23 +14,30 @@ from jaxspline.polynomial import powers, roots
 from jaxspline.polynomial.pieces import Pieces
 from jaxspline.polynomial.scipy_format import to_ppoly
 from jaxspline.polynomial.spans import Frame, in_order, read_knots
-from jaxspline.support.arrays import common_precision, frozen_unless, is_traced, nan_unless
-from jaxspline.support.batching import Shape, batch_shape, map_batch, query_batch, with_queries
+from jaxspline.support.arrays import common_precision, frozen_unless, nan_unless, out_of_reach
+from jaxspline.support.batching import (
+    Shape,
+    batch_shape,
+    first_row,
+    largest_row,
+    map_batch,
+    query_batch,
+    rows_are_equal,
+    with_queries,
+)
 from jaxspline.support.checks import whole_number
+from jaxspline.support.devices import Argument
+from jaxspline.support.groups import Shortcut, map_in_groups
 from jaxspline.support.host import ArrayLike, Host, Values, cast, precision, read
+from jaxspline.support.indexing import Batched
 from jaxspline.support.origin import Origin, Points
-from jaxspline.support.pytree import Pytree
 
 
-class Curve(Pytree):
+class Curve(Batched):
     """A piecewise polynomial function of x, or a batch of them."""
 
     # Added to the pieces, so that y on a large offset keeps its digits.
     level: Origin
-
-    @property
-    def batch_shape(self) -> Shape:
-        raise NotImplementedError
 
     @property
     def dtype(self) -> np.dtype:
@@ -185,7 +192,7 @@ class PiecewisePolynomial(Curve):
     def coef(self) -> Any:
         """The polynomials as the constructor takes them; in NumPy float64 unless traced."""
         table, scale = _about_left_knots(self)
-        if is_traced(self):
+        if out_of_reach(self):
             coef = powers.in_units_of_x(table, scale)
             return coef.at[..., 0].set(self.level.add_to(coef[..., 0]))
         coef = powers.in_units_of_x(np.asarray(table, float), np.asarray(scale, float), np)
@@ -210,6 +217,27 @@ class PiecewisePolynomial(Curve):
 
     def _pieces(self) -> Pieces:
         return self.pieces.expanded()
+
+    def _map(self, function: Callable[..., Any], *arguments: tuple[Any, Shape]) -> Any:
+        """Each curve's tables are as large as its data, so a batch goes in groups."""
+        if not self.batch_shape:
+            return super()._map(function, *arguments)
+
+        def with_shared_knots(curves: Argument, *others: Argument) -> Shortcut | None:
+            if not curves[1] or any(shape for _, shape in others):
+                return None
+            placing = curves[0].origin, curves[0].pieces._replace(coef=None, drift=None)
+            origin, pieces = first_row(placing)
+
+            def quickly(own: PiecewisePolynomial, *rest: Any) -> Any:
+                placed = pieces._replace(coef=own.pieces.coef, drift=own.pieces.drift)
+                return function(from_pieces(placed, origin, own.level), *rest)
+
+            return Shortcut(rows_are_equal(placing), lambda: quickly)
+
+        own = (self, self.batch_shape)
+        points = max(self.pieces.knots.shape[-1], largest_row(*arguments))
+        return map_in_groups(function, points, own, *arguments, shortcut=with_shared_knots)
 
     def to_scipy(self) -> Any:
         """The same curve as a `scipy.interpolate.PPoly`, with a span for each tail."""

@@ -12,12 +12,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxspline.support.arrays import matmul, take
+
 CHUNK = 2048
+# A GPU takes this many chunks at once.
+ABREAST = 64
+# With more pieces than this, points seldom meet in one, and a GPU may scatter them.
+MOST_INDICATORS = 8192
 
 
-def _chunks(arrays: tuple[Array, ...]) -> tuple[Array, ...]:
-    """Rows of `CHUNK` points, padded with zeros."""
-    return tuple(jnp.pad(a, (0, -a.size % CHUNK)).reshape(-1, CHUNK) for a in arrays)
+def _chunks(arrays: tuple[Array, ...], length: int) -> tuple[Array, ...]:
+    """Rows of `length` points, padded with zeros."""
+    return tuple(jnp.pad(a, (0, -a.size % length)).reshape(-1, length) for a in arrays)
+
+
+def _per_platform(run: Callable[..., Array], function: Callable[..., Array], size: int) -> Array:
+    """`run(function, length)` on single chunks for a CPU, and on several abreast for a GPU."""
+    abreast = min(size // CHUNK, ABREAST)
+
+    def side_by_side(shared: Any, *arrays: Array) -> Array:
+        return jax.vmap(partial(function, shared))(*(a.reshape(abreast, CHUNK) for a in arrays))
+
+    return lax.platform_dependent(
+        cpu=lambda: run(lambda *inputs: function(*inputs)[None], CHUNK),
+        default=lambda: run(side_by_side, abreast * CHUNK),
+    )
 
 
 def map_chunks(function: Callable[..., Array], *arrays: Array) -> Array:
@@ -26,15 +45,23 @@ def map_chunks(function: Callable[..., Array], *arrays: Array) -> Array:
     arrays = tuple(array.ravel() for array in arrays)
     if size <= CHUNK:
         return function(*arrays).reshape(shape)
-    mapped = lax.map(jax.checkpoint(lambda chunk: function(*chunk)), _chunks(arrays))
-    return mapped.ravel()[:size].reshape(shape)
+
+    def run(on_chunks: Callable[..., Array], length: int) -> Array:
+        mapped = lax.map(jax.checkpoint(lambda row: on_chunks(None, *row)), _chunks(arrays, length))
+        return mapped.ravel()[:size].reshape(shape)
+
+    return _per_platform(run, jax.jit(lambda _, *chunk: function(*chunk)), size)
 
 
 def sum_chunks(function: Callable[..., Array], shared: Any, *arrays: Array) -> Array:
     """`function(shared, *arrays)` for a sum over points, to which a point of zeros adds nothing."""
     if arrays[0].size <= CHUNK:
         return function(shared, *arrays)
-    return _sum_in_place(function, shared, arrays)
+
+    def run(on_chunks: Callable[..., Array], length: int) -> Array:
+        return _sum_in_place(on_chunks, length, shared, arrays).sum(axis=0)
+
+    return _per_platform(run, jax.jit(function), arrays[0].size)
 
 
 def _accumulate(term: Callable[[Any], Array], items: Any, like: Array) -> Array:
@@ -44,37 +71,74 @@ def _accumulate(term: Callable[[Any], Array], items: Any, like: Array) -> Array:
     return lax.scan(lambda total, item: (total + term(item), None), zero, items)[0]
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _sum_in_place(function: Callable[..., Array], shared: Any, arrays: tuple[Array, ...]) -> Array:
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _sum_in_place(
+    function: Callable[..., Array], length: int, shared: Any, arrays: tuple[Array, ...]
+) -> Array:
     def term(start: Array) -> Array:
-        begin = jnp.minimum(start, arrays[0].size - CHUNK)  # the last chunk overlaps the one before
-        fresh = jnp.arange(CHUNK, dtype=start.dtype) >= start - begin
+        begin = jnp.minimum(start, arrays[0].size - length)  # the last overlaps the one before
+        fresh = jnp.arange(length, dtype=start.dtype) >= start - begin
         chunks = (
-            lax.dynamic_slice(a, [begin], [CHUNK], allow_negative_indices=False) for a in arrays
+            lax.dynamic_slice(a, [begin], [length], allow_negative_indices=False) for a in arrays
         )
         return function(shared, *(jnp.where(fresh, a, jnp.zeros_like(a)) for a in chunks))
 
-    return _accumulate(term, jnp.arange(0, arrays[0].size, CHUNK), arrays[0])
+    return _accumulate(term, jnp.arange(0, arrays[0].size, length), arrays[0])
 
 
 @_sum_in_place.defjvp
-def _sum_jvp(function: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _sum_jvp(function: Any, length: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     # Slices of the whole array would cost a pass over all of it for each chunk, in reverse mode.
     def sum_of_copies(shared: Any, arrays: tuple[Array, ...]) -> Array:
         term = jax.checkpoint(lambda chunk: function(shared, *chunk))
-        return _accumulate(term, _chunks(arrays), arrays[0])
+        return _accumulate(term, _chunks(arrays, length), arrays[0])
 
     return jax.jvp(sum_of_copies, primals, tangents)
 
 
+def _by_indicators(count: int, indexed: Callable[[], Array], product: Callable[[], Array]) -> Array:
+    """On a GPU, many threads that add into one slot wait for each other. A product does not."""
+    if count > MOST_INDICATORS:
+        return indexed()
+    return lax.platform_dependent(cpu=indexed, default=product)
+
+
+def _indicators(piece: Array, count: int, like: Array) -> Array:
+    slots = jnp.arange(count, dtype=jnp.int32)
+    return (piece.astype(jnp.int32).reshape(-1, 1) == slots[None, :]).astype(like.dtype)
+
+
 def sum_per_piece(piece: Array, rows: Array, count: int) -> Array:
     """Add up the rows, one a point, that belong to each of `count` pieces."""
-    # On sorted points each addition would wait for the last, so neighbours get separate totals.
-    copies = 2 if piece.size >= 16 * count else 1
-    slot = piece * copies + (jnp.arange(piece.size, dtype=piece.dtype) & copies - 1)
-    totals = jnp.zeros((count * copies, rows.shape[1]), rows.dtype)
-    totals = totals.at[slot].add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
-    return totals[::2] + totals[1::2] if copies == 2 else totals
+
+    def scattered() -> Array:
+        # On sorted points each addition would wait for the last, so neighbours get separate totals.
+        copies = 2 if piece.size >= 16 * count else 1
+        slot = piece * copies + (jnp.arange(piece.size, dtype=piece.dtype) & copies - 1)
+        totals = jnp.zeros_like(rows, shape=(count * copies, rows.shape[1]))
+        totals = totals.at[slot].add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
+        return totals[::2] + totals[1::2] if copies == 2 else totals
+
+    return _by_indicators(count, scattered, lambda: matmul(_indicators(piece, count, rows).T, rows))
+
+
+def linear_rows_at(table: Array, piece: Array) -> Array:
+    """`table[piece]` for a finite table, such that its transpose is a sum per piece."""
+
+    def product() -> Array:
+        rows = matmul(_indicators(piece, len(table), table), table.reshape(len(table), -1))
+        return rows.reshape(piece.shape + table.shape[1:])
+
+    return _by_indicators(len(table), lambda: take(table, piece), product)
+
+
+@jax.custom_jvp
+def rows_at(table: Array, piece: Array) -> Array:
+    """`table[piece]`, with a gradient that is quick on a GPU too."""
+    return take(table, piece)
+
+
+rows_at.defjvps(lambda change, _, table, piece: linear_rows_at(change, piece), None)
 
 
 def power_columns(t: Array, exponents: Any) -> Array:

@@ -5,6 +5,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxspline.solvers.sweeps import LONG
 from jaxspline.support.arrays import divide
 
 
@@ -16,7 +17,26 @@ def _next(values: Array) -> Array:
     return jnp.pad(values[1:], (0, 1))
 
 
-def _eliminate(lower: Array, diagonal: Array, upper: Array, _: object, rhs: Array) -> Array:
+def _solve(lower: Array, diagonal: Array, upper: Array, _: object, rhs: Array) -> Array:
+    if rhs.size <= LONG:
+        return _eliminate(lower, diagonal, upper, rhs)
+    return lax.platform_dependent(lower, diagonal, upper, rhs, cpu=_eliminate, default=_reduce)
+
+
+def _reduce(lower: Array, diagonal: Array, upper: Array, rhs: Array) -> Array:
+    """Parallel cyclic reduction. Each step squares the neighbours' weight, which starts at 1/2."""
+
+    def step(level: Array, rows: Array) -> Array:
+        lower, upper, rhs = rows
+        before, after = jnp.roll(rows, 2**level, axis=1), jnp.roll(rows, -(2**level), axis=1)
+        rows = [-lower * before[0], -upper * after[1], rhs - lower * before[2] - upper * after[2]]
+        return jnp.stack(rows) / (1 - lower * before[1] - upper * after[0])[None]
+
+    rows = jnp.stack([lower.at[0].set(0), upper.at[-1].set(0), rhs]) / diagonal[None]
+    return lax.fori_loop(0, 8, step, rows)[2]
+
+
+def _eliminate(lower: Array, diagonal: Array, upper: Array, rhs: Array) -> Array:
     def forward(carried: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
         lower, diagonal, upper, rhs = row
         carried = jnp.stack([upper, rhs - lower * carried[1]]) / (diagonal - lower * carried[0])
@@ -35,8 +55,8 @@ def solve_tridiagonal(lower: Array, diagonal: Array, upper: Array, rhs: Array) -
     return lax.custom_linear_solve(
         lambda values: lower * _previous(values) + diagonal * values + upper * _next(values),
         rhs,
-        solve=partial(_eliminate, lower, diagonal, upper),
-        transpose_solve=partial(_eliminate, _previous(upper), diagonal, _next(lower)),
+        solve=partial(_solve, lower, diagonal, upper),
+        transpose_solve=partial(_solve, _previous(upper), diagonal, _next(lower)),
     )
 
 

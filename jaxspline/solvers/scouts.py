@@ -18,10 +18,11 @@ from jaxspline.support.arrays import divide, epsilon, matmul
 REFERENCES, WIDEST_SPACING = 10, 8.0
 
 
-def _grid(smoother: Smoother, margin: int = 0) -> Array:
+def _grid(smoother: Smoother, criterion: str, margin: int = 0) -> Array:
     """Even in log lam, and `margin` steps wider at each end than the range that matters."""
     size = smoother.y.size
-    lanes = 64 if size <= 100 else 48 if size <= 500 else 24 if size > 50_000 else 32
+    dense_up_to = 100 if criterion == "reml" else 500  # REML's dips are broader
+    lanes = 64 if size <= dense_up_to else 24 if size > 50_000 else 32
     lo, hi = smoother.log_roughest, smoother.log_flattest()
     extra = margin * (hi - lo) / (lanes - 2)
     return jnp.linspace(lo - extra, hi + extra, lanes)
@@ -72,8 +73,7 @@ class Sweeping(NamedTuple):
         return 1e-2 if y.size > 50_000 else 1e-4 if y.size > 1000 else epsilon(y) ** 0.7
 
     def summary(self, log_lam: Array) -> Summary:
-        # Near interpolation `rss` and `residual_df` cancel here, which only float64 can afford.
-        if self.criterion != "reml" and (self.criterion != "gcv" or log_lam.dtype == jnp.float32):
+        if self.criterion != "reml":  # near interpolation, `rss` and `residual_df` cancel below
             return self.smoother.summary(log_lam)
         noise, diffusion = self.smoother.sites.scales(log_lam)
         (cost, log_det), (penalty, rate) = jax.jvp(
@@ -89,7 +89,7 @@ class Sweeping(NamedTuple):
 
     def survey(self) -> Survey:
         """Here the derivatives come from the neighbouring lam."""
-        grid = _grid(self.smoother, margin=self.criterion != "reml")
+        grid = _grid(self.smoother, self.criterion, margin=self.criterion != "reml")
         scales = self.smoother.sites.scales(grid)
         cost, log_det = _for_each_lam(_cost_and_determinant)(self.smoother, scales)
         if self.criterion == "reml":
@@ -172,7 +172,8 @@ class Modes(NamedTuple):
         unexplained = jnp.where(offset == -jnp.inf, amplitudes**2, 0).sum()
         data, penalty = jax.nn.sigmoid(offset), jax.nn.sigmoid(-offset)
         spectrum = Spectrum(middle, data, penalty, amplitudes, unexplained, smoother.sizes.n)
-        return Diagonal(spectrum, _grid(smoother), smoother.sizes, sweeping.tolerance)
+        grid = _grid(smoother, sweeping.criterion)
+        return Diagonal(spectrum, grid, smoother.sizes, sweeping.tolerance)
 
 
 class Diagonal(NamedTuple):

@@ -68,7 +68,7 @@ class Sites(NamedTuple):
 
 class Smoothed(NamedTuple):
     # For each site, the cubic that starts there, in rising powers.
-    cubics: Array
+    cubics: Any
     summary: Summary
     leave_one_out: Array
 
@@ -112,9 +112,9 @@ class Smoother(NamedTuple):
     def chain(self) -> Chain:
         return Chain(self.y, self.sites.weights, self.sites.gaps)
 
-    def solve(self, log_lam: Array) -> Smoothed:
+    def solve(self, log_lam: Array, *, curve: bool = True) -> Smoothed:
         scales = self.sites.scales(log_lam)
-        passage, cubics, totals = at_sites(_meet, scales, self.chain)
+        passage, cubics, totals = at_sites(partial(_meet, curve), scales, self.chain)
         rss, roughness, df, residual_df, leave_one_out = totals
 
         # Below the floor, each direction that the data determine goes on adding to the determinant.
@@ -122,29 +122,29 @@ class Smoother(NamedTuple):
         shortfall = jnp.where((log_lam < floor) & (free > 0), floor - log_lam, 0)
         log_det = log_determinant(passage, scales) + free * shortfall
         summary = Summary(rss, scales.noise * roughness, df, residual_df, log_det)
-        return Smoothed(cubics, summary, leave_one_out)
+        return Smoothed(jnp.stack(cubics, -1) if curve else None, summary, leave_one_out)
 
     def summary(self, log_lam: Array) -> Summary:
-        return self.solve(log_lam).summary
+        return self.solve(log_lam, curve=False).summary
 
     def leave_one_out(self, log_lam: Array) -> Array:
-        return self.solve(log_lam).leave_one_out
+        return self.solve(log_lam, curve=False).leave_one_out
 
     def log_flattest(self) -> Array:
         """Above this lam the curve is all but a line."""
         return frozen(jnp.log(10 * jnp.maximum(self.sites.weights.astype(self.y.dtype).sum(), 1)))
 
 
-def _with_own_site(scales: Scales, before: Message, after: Message, sites: Chain) -> Any:
+def _with_own_site(scales: Scales, before: Message, after: Message, site: Chain) -> Any:
     """The message that leaves each site in each direction."""
-    noise = scales.noise_at(sites.weights)
-    return [observe(side, sites.y, noise)[0] for side in (before, after.mirrored())], ()
+    noise = scales.noise_at(site.weights)
+    return [observe(side, site.y, noise)[0] for side in (before, after.mirrored())], ()
 
 
-def _meet(scales: Scales, before: Message, after: Message, sites: Chain) -> Any:
-    """Join the two sweeps at each site: their cubics, and the sums behind the statistics."""
-    y, weights, gaps = sites.y, sites.weights.astype(sites.y.dtype), sites.gaps
-    noise, diffusion = scales.noise_at(sites.weights), scales.diffusion
+def _meet(curve: bool, scales: Scales, before: Message, after: Message, site: Chain) -> Any:
+    """Join the two sweeps at a site: its cubic, and its terms of the statistics."""
+    y, weights, gaps = site.y, site.weights.astype(site.y.dtype), site.gaps
+    noise, diffusion = scales.noise_at(site.weights), scales.diffusion
     seen = observe(before, y, noise)[0]
     both = join(seen, after)
     curvature, jerk = messages.bending(seen, after, both.slope)
@@ -162,7 +162,7 @@ def _meet(scales: Scales, before: Message, after: Message, sites: Chain) -> Any:
     slack = jnp.where(present, noise, 0) * precision * share
     deleted = weights * jnp.where(present, y - others.value, 0) ** 2
     terms = [deleted * slack**2, roughness, leverage, slack, deleted]
-    return jnp.stack(cubics, -1), [term.sum() for term in terms]
+    return cubics if curve else None, terms
 
 
 def log_determinant(passage: Passage, scales: Scales) -> Array:

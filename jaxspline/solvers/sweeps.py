@@ -1,7 +1,7 @@
 """Sweeps of messages along sorted observations, in O(n) time.
 
-A long chain is cut into blocks, which are swept side by side once the message that enters each is
-known. A CPU finds those messages one after another, and a GPU by a tree of transfers.
+A long chain is cut into blocks. A CPU sweeps them in turn. A GPU sweeps them side by side, once
+transfers have found the message that enters each.
 """
 
 import math
@@ -15,13 +15,15 @@ from jax import Array, lax
 
 from jaxspline.solvers import messages, transfers
 from jaxspline.solvers.messages import Message, advance, nothing, observe
+from jaxspline.support.batching import first_row
 from jaxspline.support.devices import varying_like
-from jaxspline.support.groups import map_in_groups
 from jaxspline.support.loops import tight_scan
 
-# A chain longer than LONG is cut into blocks of BLOCK sites.
-LONG, BLOCK = 1024, 128
+# A chain longer than LONG is cut into blocks of at most these many sites.
+LONG, CPU_BLOCK, GPU_BLOCK = 1024, 2048, 128
 _RESCALE = 2.0**300
+
+Meet = Callable[..., tuple[Any, Any]]
 
 
 class Scales(NamedTuple):
@@ -47,8 +49,9 @@ class Chain(NamedTuple):
     weights: Array
     gaps: Array
 
-    def blocks(self) -> "Chain":
-        return Chain(*(jnp.pad(part, (0, -part.size % BLOCK)).reshape(-1, BLOCK) for part in self))
+    def blocks(self, longest: int) -> "Chain":
+        count = -(-self.y.size // longest)
+        return Chain(*(jnp.pad(part, (0, -part.size % count)).reshape(count, -1) for part in self))
 
 
 class Passage(NamedTuple):
@@ -65,15 +68,15 @@ class Passage(NamedTuple):
         return Passage(last, self.cost.sum(), self.log_growth.sum())
 
 
-def _forward(scales: Scales, start: Message, chain: Chain) -> tuple[Passage, Message]:
-    """Also, at each site, the message from the sites before it."""
+def _forward(store: bool, scales: Scales, start: Message, chain: Chain) -> tuple[Passage, Any]:
+    """Also, if it is to be stored, each site's message from the sites before it."""
     zero = jnp.zeros_like(scales.noise)
 
-    def step(state: Any, site: Chain) -> tuple[Any, Message]:
+    def step(state: Any, site: Chain) -> tuple[Any, Any]:
         before, cost, *growth = state
         seen, added = observe(before, site.y, scales.noise_at(site.weights))
         moved, fraction = advance(seen, site.gaps, scales.diffusion)
-        return (moved, cost + added, *_grow(*growth, fraction)), before
+        return (moved, cost + added, *_grow(*growth, fraction)), before if store else None
 
     (last, cost, excess, logs), lefts = tight_scan(step, (start, zero, zero, zero), chain)
     return Passage(last, cost, jnp.log1p(excess) + logs), lefts
@@ -89,91 +92,87 @@ def _grow(excess: Array, logs: Array, fraction: Array) -> tuple[Array, Array]:
     return jnp.where(large, rescaled[0], excess), jnp.where(large, rescaled[1], logs)
 
 
-def _backward(scales: Scales, start: Message, chain: Chain) -> tuple[Message, Message]:
-    """The last message, and at each site that from the sites after it. x runs along the sweep."""
+def _backward(
+    meet: Meet, scales: Scales, start: Message, lefts: Message, chain: Chain
+) -> tuple[Message, tuple[Any, Any]]:
+    """The last message, in which x runs along the sweep, and the rows and sums of `meet`."""
+    meet = jax.jit(meet)  # so that it is traced once
 
-    def step(state: Message, site: Chain) -> tuple[Message, Message]:
-        after = advance(state, site.gaps, scales.diffusion)[0]
-        return observe(after, site.y, scales.noise_at(site.weights))[0], after
+    def step(state: Any, item: tuple[Message, Chain]) -> tuple[Any, Any]:
+        (beyond, sums), (before, site) = state, item
+        after = advance(beyond, site.gaps, scales.diffusion)[0]
+        row, terms = meet(scales, before, after.mirrored(), site)
+        seen = observe(after, site.y, scales.noise_at(site.weights))[0]
+        return (seen, jax.tree.map(jnp.add, sums, terms)), row
 
-    return tight_scan(step, start, chain, reverse=True)
-
-
-def _entries_in_turn(scales: Scales, blocks: Chain, reverse: bool) -> Message:
-    def step(start: Message, block: Chain) -> tuple[Message, Message]:
-        if reverse:
-            return _backward(scales, start, block)[0], start
-        return _forward(scales, start, block)[0].last, start
-
-    return lax.scan(step, varying_like(nothing(scales.noise), blocks), blocks, reverse=reverse)[1]
+    terms = jax.eval_shape(meet, scales, start, start, first_row(chain))[1]
+    zeros = jax.tree.map(lambda _: jnp.zeros_like(scales.noise), terms)
+    (last, sums), rows = tight_scan(step, (start, zeros), (lefts, chain), reverse=True)
+    return last, (rows, sums)
 
 
-@partial(jax.jit, static_argnames="reverse")
-def _entries_in_parallel(scales: Scales, blocks: Chain, reverse: bool) -> Message:
-    """A transfer runs against the sweep: it starts where the message leaves the block."""
+def _forward_in_turn(store: bool, scales: Scales, blocks: Chain) -> tuple[Passage, Any]:
+    def step(start: Message, block: Chain) -> tuple[Message, Any]:
+        found, lefts = _forward(store, scales, start, block)
+        return found.last, (found, lefts)
 
-    def step(block: transfers.Transfer, site: Chain) -> tuple[transfers.Transfer, None]:
-        gap = partial(transfers.carried, onward=transfers.across(site.gaps, scales.diffusion))
-        point = partial(transfers.observed, y=site.y, noise=scales.noise_at(site.weights))
-        return gap(point(block)) if reverse else point(gap(block)), None
+    start = varying_like(nothing(scales.noise), blocks)
+    found, lefts = lax.scan(jax.checkpoint(step), start, blocks)[1]
+    return found.over_blocks(), lefts
 
-    def transfer(block: Chain) -> transfers.Transfer:
-        zero = jnp.zeros_like(block.gaps[0])
-        start = varying_like(transfers.across(zero, zero), block)
-        return lax.scan(jax.checkpoint(step), start, block, reverse=not reverse)[0]
 
-    along = partial(jax.tree.map, lambda leaf: leaf[::-1] if reverse else leaf)
-    return along(transfers.arrivals(along(jax.vmap(transfer)(blocks)))).mirrored()
+@jax.jit
+def _entering_from_right(scales: Scales, blocks: Chain) -> Message:
+    """The message at the next block's first site, with x running leftwards."""
+    y, weights, gaps = (part.T for part in blocks)
+    of_sites = jax.vmap(jax.vmap(partial(transfers.of_site, diffusion=scales.diffusion)))
+    return transfers.costs_beyond(of_sites(y, scales.noise_at(weights), gaps)).mirrored()
+
+
+def _forward_in_parallel(store: bool, scales: Scales, blocks: Chain) -> tuple[Passage, Any]:
+    gaps_before = jnp.pad(blocks.gaps.ravel()[:-1], (1, 0)).reshape(blocks.gaps.shape)
+    mirrored = Chain(*map(jnp.flip, blocks._replace(gaps=gaps_before)))
+    seen = Message(*map(jnp.flip, _entering_from_right(scales, mirrored)))
+    entries = advance(seen, gaps_before[:, 0], scales.diffusion)[0]
+    found, lefts = jax.vmap(partial(_forward, store, scales))(entries, blocks)
+    return found.over_blocks(), lefts
 
 
 def passage(scales: Scales, chain: Chain) -> Passage:
     """One sweep that stores nothing."""
     if chain.y.size <= LONG:
-        return _forward(scales, nothing(scales.noise), chain)[0]
-
-    def in_turn(blocks: Chain) -> Passage:
-        def step(start: Message, block: Chain) -> tuple[Message, Any]:
-            found = _forward(scales, start, block)[0]
-            return found.last, found[1:]
-
-        last, totals = lax.scan(step, varying_like(nothing(scales.noise), blocks), blocks)
-        return Passage(last, *(total.sum() for total in totals))
-
-    def in_parallel(blocks: Chain) -> Passage:
-        entries = _entries_in_parallel(scales, blocks, reverse=False)
-        return jax.vmap(partial(_forward, scales))(entries, blocks)[0].over_blocks()
-
-    return lax.platform_dependent(chain.blocks(), cpu=in_turn, default=in_parallel)
-
-
-def at_sites(meet: Callable[..., Any], scales: Scales, chain: Chain) -> tuple[Passage, Any, Any]:
-    """Sweep from both ends, and call `meet(scales, before, after, sites)` on stretches of sites.
-
-    That returns rows, one a site, and sums. Here they are put together for the whole chain.
-    """
-
-    def on_block(scales: Scales, entries: list[Message], block: Chain) -> tuple[Passage, Any, Any]:
-        found, before = _forward(scales, entries[0], block)
-        return found, *meet(
-            scales, before, _backward(scales, entries[1], block)[1].mirrored(), block
-        )
-
-    size = chain.y.size
-    if size <= LONG:
-        return on_block(scales, [nothing(scales.noise)] * 2, chain)
-    blocks = chain.blocks()
-    entries = [
-        lax.platform_dependent(
-            scales,
-            blocks,
-            cpu=partial(_entries_in_turn, reverse=reverse),
-            default=partial(_entries_in_parallel, reverse=reverse),
-        )
-        for reverse in (False, True)
-    ]
-    each = blocks.y.shape[:1]
-    found, rows, sums = map_in_groups(
-        on_block, BLOCK, (scales, ()), (entries, each), (blocks, each)
+        return _forward(False, scales, nothing(scales.noise), chain)[0]
+    return lax.platform_dependent(
+        cpu=lambda: _forward_in_turn(False, scales, chain.blocks(CPU_BLOCK))[0],
+        default=lambda: _forward_in_parallel(False, scales, chain.blocks(GPU_BLOCK))[0],
     )
-    rows = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:size], rows)
-    return found.over_blocks(), rows, jax.tree.map(jnp.sum, sums)
+
+
+def at_sites(meet: Meet, scales: Scales, chain: Chain) -> tuple[Passage, Any, Any]:
+    """Sweep from both ends. `meet(scales, before, after, site)` gives each site's row and terms.
+
+    Returns:
+        The passage, the rows and the sums of the terms.
+    """
+    size, backward, start = chain.y.size, partial(_backward, meet, scales), nothing(scales.noise)
+    if size <= LONG:
+        found, lefts = _forward(True, scales, start, chain)
+        return found, *backward(start, lefts, chain)[1]
+
+    def joined(rows: Any, sums: Any) -> tuple[Any, Any]:
+        return jax.tree.map(lambda leaf: leaf.ravel()[:size], rows), jax.tree.map(jnp.sum, sums)
+
+    def in_turn() -> tuple[Passage, Any, Any]:
+        blocks = chain.blocks(CPU_BLOCK)
+        found, lefts = _forward_in_turn(True, scales, blocks)
+        step = jax.checkpoint(lambda beyond, item: backward(beyond, *item))
+        results = lax.scan(step, varying_like(start, blocks), (lefts, blocks), reverse=True)[1]
+        return found, *joined(*results)
+
+    def in_parallel() -> tuple[Passage, Any, Any]:
+        blocks = chain.blocks(GPU_BLOCK)
+        found, lefts = _forward_in_parallel(True, scales, blocks)
+        results = jax.vmap(backward)(_entering_from_right(scales, blocks), lefts, blocks)[1]
+        return found, *joined(*results)
+
+    return lax.platform_dependent(cpu=in_turn, default=in_parallel)

@@ -5,18 +5,16 @@ affine in the start's. Like a message this is kept factored, so that variances o
 """
 
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxspline.solvers import messages
 from jaxspline.solvers.messages import Message, reciprocal, shares
-from jaxspline.support.devices import varying_like
-
-# How many transfers are chained one after another, at each level of the tree.
-FAN_IN = 64
 
 
 class Transfer(NamedTuple):
@@ -30,11 +28,11 @@ class Transfer(NamedTuple):
     slope_variance: Array
 
 
-def across(gap: Array, diffusion: Array) -> Transfer:
-    """A gap with no observation in it."""
+def of_site(y: Array, noise: Array, gap: Array, diffusion: Array) -> Transfer:
+    """One observation, and the gap after it."""
     zero, bend = jnp.zeros_like(gap), diffusion * gap
     return Transfer(
-        messages.nothing(gap),
+        Message(noise, zero, y, zero, zero),
         lever=-gap / 2,
         mean=jnp.stack([zero + 1, gap / 2, zero]),
         variance=bend * gap * gap / 12,
@@ -69,10 +67,10 @@ def _with_row(cost: Message, row: Array, noise: Array) -> Message:
     )
 
 
-def observed(block: Transfer, y: Array, noise: Array, lever: Array | float = 0.0) -> Transfer:
-    """With `f + lever * s` observed at the block's end."""
-    present = messages.informative(reciprocal(noise))
-    noise = jnp.where(present, noise, 1)
+def _with_level(block: Transfer, beyond: Message) -> Transfer:
+    """With what a message at the block's end says of `f + lever * s`."""
+    present = messages.informative(reciprocal(beyond.variance))
+    y, lever, noise = beyond.mean, beyond.lever, jnp.where(present, beyond.variance, 1)
     _, gain, kept = shares(block.variance, noise)
     arm, miss, alone = block.lever - lever, block.mean - _constant(y), block.variance + noise
     through_slope = arm * block.slope_variance * arm
@@ -88,9 +86,8 @@ def observed(block: Transfer, y: Array, noise: Array, lever: Array | float = 0.0
     return jax.tree.map(partial(jnp.where, present), seen, block)
 
 
-def _informed(block: Transfer, beyond: Message) -> Transfer:
-    """With a message at the block's end: that is two observations."""
-    block = observed(block, beyond.mean, beyond.variance, beyond.lever)
+def _with_slope(block: Transfer, beyond: Message) -> Transfer:
+    """With what it says of s."""
     known = messages.informative(beyond.precision)
     noise, slope = reciprocal(jnp.where(known, beyond.precision, 1)), _constant(beyond.slope)
     _, gain, kept = shares(block.slope_variance, noise)
@@ -102,7 +99,7 @@ def _informed(block: Transfer, beyond: Message) -> Transfer:
     return jax.tree.map(partial(jnp.where, known), seen, block)
 
 
-def carried(block: Transfer, onward: Transfer) -> Transfer:
+def _carried(block: Transfer, onward: Transfer) -> Transfer:
     """On to the end of another block, whose cost has been counted."""
 
     def on_factors(row: Array) -> tuple[Array, Array, Array]:
@@ -125,29 +122,27 @@ def carried(block: Transfer, onward: Transfer) -> Transfer:
 
 
 @jax.jit
-def _chained(block: Transfer, onward: Transfer) -> tuple[Transfer, None]:
-    return carried(_informed(block, onward.cost), onward), None
+@jax.vmap
+def _chained(block: Transfer, onward: Transfer) -> Transfer:
+    return _carried(_with_slope(_with_level(block, onward.cost), onward.cost), onward)
 
 
-@jax.jit
-def _pulled_back(beyond: Message, block: Transfer) -> tuple[Message, Message]:
-    return _informed(block, beyond).cost, beyond
+def costs_beyond(sites: Transfer) -> Message:
+    """For each block of sites, the cost of all later blocks. The shape is (sites, blocks)."""
+    first, rest = (jax.tree.map(itemgetter(rows), sites) for rows in (0, slice(1, None)))
+    count = len(first.lever)
 
+    def extend(blocks: Transfer, site: Transfer) -> tuple[Transfer, None]:
+        return _chained(blocks, site), None
 
-def arrivals(blocks: Transfer) -> Message:
-    """The message that reaches each block's end. Each block ends where the one before it starts."""
-    count, zero = len(blocks.lever), jnp.zeros_like(blocks.lever[0])
-    if count <= FAN_IN:
-        return lax.scan(_pulled_back, messages.nothing(zero), blocks)[1]
+    def double(runs: Transfer, reach: Array) -> tuple[Transfer, None]:
+        """From runs of `reach` blocks, one from each block on, to runs of twice that."""
+        longer = _chained(runs, jax.tree.map(lambda leaf: jnp.roll(leaf, -reach, axis=0), runs))
+        within = jnp.arange(count, dtype=reach.dtype) + reach < count
+        return jax.tree.map(partial(jax.vmap(jnp.where), within), longer, runs), None
 
-    def grouped(leaf: Array) -> Array:
-        padded = jnp.concatenate([leaf, jnp.repeat(leaf[-1:], -count % FAN_IN, axis=0)])
-        return padded.reshape(-1, FAN_IN, *leaf.shape[1:])
-
-    def whole(group: Transfer) -> Transfer:
-        start = varying_like(across(zero, zero), group)
-        return lax.scan(_chained, start, group, reverse=True)[0]
-
-    groups = jax.tree.map(grouped, blocks)
-    within = jax.vmap(partial(lax.scan, _pulled_back))(arrivals(jax.vmap(whole)(groups)), groups)[1]
-    return jax.tree.map(lambda leaf: leaf.ravel()[:count], within)
+    blocks = lax.scan(jax.checkpoint(extend, prevent_cse=False), first, rest)[0]
+    reaches = 2 ** np.arange((count - 1).bit_length(), dtype=np.int32)
+    costs = lax.scan(jax.checkpoint(double, prevent_cse=False), blocks, reaches)[0].cost
+    past_all = messages.nothing(costs.mean[0])
+    return jax.tree.map(lambda own, last: jnp.append(own[1:], last), costs, past_all)

@@ -64,12 +64,11 @@ def take(table: Array, index: Array) -> Array:
 
 
 @jax.custom_batching.custom_vmap
-def for_any_curve(flag: Array) -> Array:
-    """Under `vmap`, whether the flag is set for any curve."""
+def _for_any_curve(flag: Array) -> Array:
     return flag
 
 
-for_any_curve.def_vmap(lambda size, batched, flags: (for_any_curve(flags.any(axis=0)), False))
+_for_any_curve.def_vmap(lambda size, batched, flags: (_for_any_curve(flags.any(axis=0)), False))
 
 
 def only_if(needed: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
@@ -83,7 +82,7 @@ def only_if(needed: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree
     def where_needed() -> Tree:
         return jax.tree.map(partial(jnp.where, needed), compute(), otherwise)
 
-    return lax.cond(for_any_curve(needed), where_needed, lambda: otherwise)
+    return lax.cond(_for_any_curve(needed), where_needed, lambda: otherwise)
 
 
 @jax.custom_jvp

@@ -1,10 +1,12 @@
 """Run a function of one curve over leading axes that broadcast."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxspline.support.devices import Argument, on_own_devices
@@ -51,6 +53,18 @@ def vmapped(function: Callable[..., Result], *arguments: Argument) -> Result:
 
 def first_row(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[0], tree)
+
+
+def rows_are_equal(tree: Any) -> Any:
+    return jnp.array([(leaf == leaf[:1]).all() for leaf in jax.tree.leaves(tree)], bool).all()
+
+
+def largest_row(*arguments: Argument) -> int:
+    """The most numbers that one curve has in any array."""
+    sizes = (
+        leaf.shape[len(shape) :] for tree, shape in arguments for leaf in jax.tree.leaves(tree)
+    )
+    return max(map(math.prod, sizes), default=1)
 
 
 def overlapping_starts(count: int, size: int) -> Any:

@@ -12,8 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxspline.support.arrays import for_any_curve
-from jaxspline.support.batching import overlapping_starts, vmapped
+from jaxspline.support.batching import Shape, overlapping_starts, vmapped
 from jaxspline.support.devices import Argument, on_own_devices, varying_like
 
 Result = TypeVar("Result")
@@ -37,26 +36,61 @@ def map_in_groups(
 ) -> Result:
     """`map_batch` for curves that each take the working memory of this many points.
 
+    The axes of a `vmap` around it join the batch.
+
     Args:
-        function: must not close over anything that is differentiated.
-        shortcut: is shown a large batch's arguments, each with batch shape () or (curves,). It
+        function: must not close over traced values.
+        shortcut: is shown a large batch's arguments, each with batch shape () or (curves,), and
             prepares a function to stand in for the other.
     """
-
-    def run(*arguments: Argument) -> Result:
-        batch = np.broadcast_shapes(*(shape for _, shape in arguments))
-        count = math.prod(batch)
-        if count < 2 or count * points <= 2 * CPU_POINTS:
-            return vmapped(function, *arguments)
-        flat = [_flatten(*argument, batch) for argument in arguments]
-        trees, shapes = zip(*flat, strict=True)
-        plan = _Plan(jax.jit(function), points, count, shapes, shortcut)
-        return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), _values(plan, trees))
-
-    return on_own_devices(run, *arguments)
+    trees, shapes = zip(*arguments, strict=True)
+    return _mapped(_Job(jax.jit(function), points, shapes, shortcut), trees)
 
 
-def _flatten(tree: Any, shape: tuple[int, ...], batch: tuple[int, ...]) -> Argument:
+class _Job(NamedTuple):
+    function: Callable[..., Any]
+    points: int
+    shapes: tuple[Shape, ...]
+    shortcut: Callable[..., Shortcut | None] | None
+
+    def run(self, large: Callable[..., Any], trees: tuple[Any, ...]) -> Any:
+        """On each device, with `large(job, count, trees)` if the flattened batch is large."""
+
+        def local(*arguments: Argument) -> Any:
+            batch = np.broadcast_shapes(*(shape for _, shape in arguments))
+            count = math.prod(batch)
+            if count < 2 or count * self.points <= 2 * CPU_POINTS:
+                return vmapped(self.function, *arguments)
+            trees, shapes = zip(
+                *(_flatten(*argument, batch) for argument in arguments), strict=True
+            )
+            results = large(self._replace(shapes=shapes), count, trees)
+            return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), results)
+
+        return on_own_devices(local, *zip(trees, self.shapes, strict=True))
+
+    def in_groups(self, loop: Callable[..., Any], count: int, trees: tuple[Any, ...]) -> Any:
+        """`loop(function of a group, group size, rows)`, with the platform's group size."""
+        own = [tree if shape else None for tree, shape in zip(trees, self.shapes, strict=True)]
+
+        def on_group(rows: list[Any]) -> Any:
+            triples = zip(rows, trees, self.shapes, strict=True)
+            mapped = jax.vmap(self.function, [0 if shape else None for shape in self.shapes])
+            return mapped(*(row if shape else tree for row, tree, shape in triples))
+
+        def with_room_for(points: int) -> Any:
+            groups = -(-count // max(points // max(self.points, 1), 1))
+            size = -(-count // groups)
+            # Whole vectors, but an odd number: strides of a power of two collide in the cache.
+            size = min(size + (8 - size) % 16, count) if size > 32 else size
+            return on_group(own) if groups == 1 else loop(jax.jit(on_group), size, own)
+
+        return lax.platform_dependent(
+            cpu=partial(with_room_for, CPU_POINTS), default=partial(with_room_for, GPU_POINTS)
+        )
+
+
+def _flatten(tree: Any, shape: Shape, batch: Shape) -> Argument:
     """With no batch axis if all curves share it, or else with one."""
     rank, flat = len(shape), () if math.prod(shape) == 1 else (math.prod(batch),)
 
@@ -65,33 +99,6 @@ def _flatten(tree: Any, shape: tuple[int, ...], batch: tuple[int, ...]) -> Argum
         return (jnp.broadcast_to(leaf, batch + own) if flat else leaf).reshape(flat + own)
 
     return jax.tree.map(flatten, tree), flat
-
-
-class _Plan(NamedTuple):
-    function: Callable[..., Any]
-    points: int
-    count: int
-    shapes: tuple[tuple[int, ...], ...]
-    shortcut: Callable[..., Shortcut | None] | None
-
-    def run(self, loop: Callable[..., Any], trees: tuple[Any, ...]) -> Any:
-        """`loop(function of a group, group size, rows)`, with the platform's group size."""
-        own = [tree if shape else None for tree, shape in zip(trees, self.shapes, strict=True)]
-
-        def on_group(rows: list[Any]) -> Any:
-            triples = list(zip(rows, trees, self.shapes, strict=True))
-            mapped = jax.vmap(self.function, [0 if shape else None for *_, shape in triples])
-            return mapped(*(row if shape else tree for row, tree, shape in triples))
-
-        def with_room_for(points: int) -> Any:
-            groups = -(-self.count // max(points // self.points, 1))
-            size = -(-self.count // groups)
-            size += -size % 8 if size > 32 else 0  # whole vectors
-            return on_group(own) if groups == 1 else loop(jax.jit(on_group), size, own)
-
-        return lax.platform_dependent(
-            cpu=partial(with_room_for, CPU_POINTS), default=partial(with_room_for, GPU_POINTS)
-        )
 
 
 def _in_place(on_group: Callable[..., Any], size: int, own: list[Any]) -> Any:
@@ -117,42 +124,64 @@ def _on_copies(on_group: Callable[..., Any], size: int, own: list[Any]) -> Any:
 
     def grouped(leaf: Array) -> Array:
         padded = jnp.concatenate([leaf, leaf[: -count % size]])
-        return padded.reshape(-1, size, *leaf.shape[1:])
+        return padded.reshape(len(padded) // size, size, *leaf.shape[1:])
 
     results = lax.map(jax.checkpoint(on_group, prevent_cse=False), jax.tree.map(grouped, own))
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:count], results)
 
 
-def _batched_with(results: Any, trees: Any) -> Any:
-    """Under `vmap`, a function and its derivative rule must batch their results alike."""
-    firsts = [leaf.ravel()[0] == 0 for leaf in jax.tree.leaves(trees) if leaf.size]
-    either = functools.reduce(jnp.logical_or, firsts)
-    return jax.tree.map(lambda leaf: jnp.where(either, leaf, leaf), results)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _values(plan: _Plan, trees: tuple[Any, ...]) -> Any:
-    plainly = partial(plan.run, _in_place, trees)
-    shortcut = plan.shortcut and plan.shortcut(*zip(trees, plan.shapes, strict=True))
+def _quickest(job: _Job, count: int, trees: tuple[Any, ...]) -> Any:
+    plainly = partial(job.in_groups, _in_place, count, trees)
+    shortcut = job.shortcut and job.shortcut(*zip(trees, job.shapes, strict=True))
     if not shortcut:
-        return _batched_with(plainly(), trees)
+        return plainly()
 
     def quickly() -> Any:
-        return plan._replace(function=jax.jit(shortcut.prepare())).run(_in_place, trees)
+        return job._replace(function=jax.jit(shortcut.prepare())).in_groups(_in_place, count, trees)
 
-    return _batched_with(lax.cond(for_any_curve(~shortcut.applies), plainly, quickly), trees)
+    return lax.cond(shortcut.applies, quickly, plainly)
 
 
-def _values_jvp(plan: _Plan, primals: Any, tangents: Any) -> Any:
+def _values(job: _Job, trees: tuple[Any, ...]) -> Any:
+    values = jax.custom_batching.custom_vmap(partial(job.run, _quickest))
+    rank = max(map(len, job.shapes))
+
+    @values.def_vmap
+    def with_another_axis(size: int, batched: Any, trees: tuple[Any, ...]) -> Any:
+        def extend(tree: Any, mapped: Any, shape: Shape) -> Argument:
+            if not any(jax.tree.leaves(mapped)):
+                return tree, shape
+            leading = (size,) + (1,) * (rank - len(shape))
+
+            def extend_leaf(leaf: Array, has_axis: bool) -> Array:
+                leaf = leaf if has_axis else lax.broadcast(leaf, (size,))
+                return leaf.reshape(leading + leaf.shape[1:])
+
+            return jax.tree.map(extend_leaf, tree, mapped), leading + shape
+
+        trees, shapes = zip(*map(extend, trees, batched[0], job.shapes), strict=True)
+        results = _values(job._replace(shapes=shapes), trees)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return values(trees)
+
+
+_mapped = jax.custom_jvp(_values, nondiff_argnums=(0,))
+
+
+def _mapped_jvp(job: _Job, primals: Any, tangents: Any) -> Any:
     leaves, structure = jax.tree.flatten(primals[0])
     changes = dict(enumerate(structure.flatten_up_to(tangents[0])))
     changes = {i: change for i, change in changes.items() if not isinstance(change, SymbolicZero)}
+    # Under `vmap` this rule must batch every result, as the function does.
+    of_all = functools.reduce(jnp.logical_or, (jnp.any(leaf, where=False) for leaf in leaves))
 
     def of_moving(moving: dict[int, Array]) -> Any:
         trees = structure.unflatten(moving.get(i, leaf) for i, leaf in enumerate(leaves))
-        return _batched_with(plan.run(_on_copies, trees), trees)
+        results = job.run(lambda job, *rest: job.in_groups(_on_copies, *rest), trees)
+        return jax.tree.map(lambda leaf: jnp.where(of_all, leaf, leaf), results)
 
     return jax.jvp(of_moving, ({i: leaves[i] for i in changes},), (changes,))
 
 
-_values.defjvp(_values_jvp, symbolic_zeros=True)
+_mapped.defjvp(_mapped_jvp, symbolic_zeros=True)

@@ -15,7 +15,7 @@ def tight_scan(step: Callable[..., Any], start: Any, items: Any, reverse: bool =
 
     XLA does this by itself only for the very smallest steps. Its mark for such loops is a hint,
     without which they give the same answers up to thirty times more slowly. JAX 0.12 ignores it
-    if an array of items exceeds 256 kB.
+    if an array of items exceeds 256 kB. Results are computed even if nothing uses them.
     """
 
     @jax.jit

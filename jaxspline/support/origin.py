@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
 
-from jaxspline.support.arrays import frozen, is_traced, variation
+from jaxspline.support.arrays import frozen, out_of_reach, variation
 from jaxspline.support.host import Host, Values, as_dates, cast, is_dated
 from jaxspline.support.pytree import Pytree, static
 
@@ -94,7 +94,11 @@ class Origin(Pytree):
             kinds = ("dates", "plain numbers") if x.dated else ("plain numbers", "dates")
             raise TypeError(f"{name} holds {kinds[0]}, but the knots are {kinds[1]}. Use one kind.")
         batch = np.shape(self.high)
-        if not isinstance(x, Host) or is_traced(self, cycle) or (batch and batch != x.shape[:-1]):
+        if (
+            not isinstance(x, Host)
+            or out_of_reach(self, cycle)
+            or (batch and batch != x.shape[:-1])
+        ):
             return Points.exactly(x, dtype)
         high, low = self._host_parts(x)
         wraps = cycle is not None and dtype == np.float32
@@ -135,7 +139,7 @@ class Origin(Pytree):
 
     def restore(self, offsets: Any) -> Array | NDArray[Any]:
         """Like `add_to`, but in NumPy float64 or dates where digits would be lost."""
-        if is_traced(self, offsets):
+        if out_of_reach(self, offsets):
             return self.add_to(offsets)
         high, low = self._host_parts(offsets)
         if self.dated:

@@ -146,10 +146,8 @@ class Task(Pytree):
             return function(Problem(*inputs, data, log_unit, status, *options), *extra)
 
         others = [*arguments, *task.validation.arguments()]
-        copies = task.validation.count
-        return map_curves(
-            one, task.model, task.data, task.smoothness, *others, copies=copies, share=share
-        )
+        options: Any = {"copies": task.validation.count, "share": share, "closed": not task.loss}
+        return map_curves(one, task.model, task.data, task.smoothness, *others, **options)
 
 
 def _swamped(sample: Sample) -> Array:

@@ -16,6 +16,7 @@ from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import nan_unless
 from jaxspline.support.checks import one_of, whole_number
 from jaxspline.support.host import ArrayLike
+from jaxspline.support.indexing import Batched
 from jaxspline.support.origin import Origin
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
@@ -48,7 +49,7 @@ class History(Pytree):
         return f"{self.loss.shape[-1]} steps of loss, lam and knots"
 
 
-class Tuned(Pytree):
+class Tuned(Batched):
     """The result of `tune`.
 
     Attributes:
@@ -60,6 +61,10 @@ class Tuned(Pytree):
     fit: Fit
     loss: Array
     history: History
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.fit.batch_shape
 
 
 def tune(

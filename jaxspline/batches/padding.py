@@ -1,0 +1,83 @@
+"""Curves of different lengths as one array, padded with absent points."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxspline.support.host import ArrayLike, Host, as_dates, read
+
+# Past this many entries, a batch that is nearly all padding is refused.
+LARGE, MOST_PADDING = 10**8, 50
+
+
+def pad_curves(rows: Iterable[ArrayLike]) -> Any:
+    """A NumPy array with a row for each of these arrays, padded at the end with NaN, or NaT.
+
+    Durations become days. Integers too large for float64 come back in a masked array.
+
+    >>> js.pad_curves([[1, 2, 3], [4]]).tolist()
+    [[1.0, 2.0, 3.0], [4.0, nan, nan]]
+    """
+    columns = [_column(row, f"rows[{i}]") for i, row in enumerate(rows)]
+    filled = [column for column in columns if column.size]
+    if not filled:
+        raise ValueError("there is no data: rows is empty, or each of its arrays is.")
+    if len({column.dtype.kind == "M" for column in filled}) > 1:
+        raise TypeError("rows holds both dates and plain numbers. Use one kind.")
+    masked = any(isinstance(column, np.ma.MaskedArray) for column in filled)
+    values = (np.ma.concatenate if masked else np.concatenate)(filled)
+    return _padded(values, np.array([column.size for column in columns]))
+
+
+def pad_table(ids: ArrayLike, *columns: ArrayLike) -> tuple[Any, ...]:
+    """From a long table: the distinct ids in sorted order, then each column as a padded batch.
+
+    Row i of each batch holds the entries with the i-th id, in the table's order.
+
+    >>> names, x, y = js.pad_table(["b", "a", "b"], [1, 2, 3], [10, 20, 30])
+    >>> names.tolist(), y.tolist()
+    (['a', 'b'], [[20.0, nan], [10.0, 30.0]])
+    """
+    labels = np.asarray(ids, object if isinstance(ids, list | tuple) else None)
+    values = [_column(column, f"column {i}") for i, column in enumerate(columns, 1)]
+    shapes = [part.shape for part in (labels, *values)]
+    if not columns or labels.ndim != 1 or not labels.size or len(set(shapes)) > 1:
+        raise ValueError(f"give ids and columns with one entry a row each, found shapes {shapes}.")
+    try:
+        names, row, lengths = np.unique(labels, return_inverse=True, return_counts=True)
+        missing = np.ma.is_masked(ids) or any(name is None or name != name for name in names)
+    except TypeError:
+        missing = True
+    if missing:
+        raise ValueError("ids has missing values, or mixes kinds. Drop or fill those rows first.")
+    order = np.argsort(row, kind="stable")
+    return names, *(_padded(column[order], lengths) for column in values)
+
+
+def _column(values: ArrayLike, name: str) -> Any:
+    """As floats, dates or masked integers, whichever keeps every digit."""
+    host = read(values, name, dates=True)
+    host = host if isinstance(host, Host) else Host(np.asarray(host) * 1.0)
+    if host.ndim != 1:
+        raise ValueError(f"{name} must be one-dimensional, found shape {host.shape}.")
+    if host.remainder is None:
+        return host.value
+    if host.dated:
+        return as_dates(host.value, host.remainder)
+    return np.ma.asarray(values) if np.asarray(values).dtype.kind in "iu" else host.minus()
+
+
+def _padded(values: Any, lengths: Any) -> Any:
+    shape = (len(lengths), int(lengths.max()))
+    if shape[0] * shape[1] > max(LARGE, MOST_PADDING * values.size):
+        raise ValueError(
+            f"{values.size} points would be padded to shape {shape}. Fit the longest curves as a "
+            "batch of their own."
+        )
+    if isinstance(values, np.ma.MaskedArray):
+        batch = np.ma.masked_all(shape, values.dtype)
+    else:
+        batch = np.full(shape, "NaT" if values.dtype.kind == "M" else np.nan, values.dtype)
+    batch[np.arange(shape[1]) < lengths[:, None]] = values
+    return batch

@@ -1,0 +1,70 @@
+"""A batch is indexed like an array of its curves."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspline.support.arrays import is_traced
+from jaxspline.support.batching import Shape
+from jaxspline.support.pytree import Pytree
+
+
+class Batched(Pytree):
+    @property
+    def batch_shape(self) -> Shape:
+        raise NotImplementedError
+
+    def _select(self, positions: tuple[Any, ...]) -> Self:
+        """The curves at these positions along each batch axis."""
+        return select(self, positions)
+
+    def __getitem__(self, index: Any) -> Self:
+        """Some curves of a batch, by any NumPy index into `batch_shape`."""
+        batch, xp = self._batch_or_error(), jnp if is_traced(index) else np
+        if xp is np:  # JAX would clamp an index that is out of range
+            index = jax.tree.map(lambda i: np.asarray(i) if isinstance(i, Array) else i, index)
+        axes = np.indices(batch, np.int32, sparse=True)
+        return self._select(tuple(xp.broadcast_to(axis, batch)[index] for axis in axes))
+
+    def __len__(self) -> int:
+        return self._batch_or_error()[0]
+
+    def __iter__(self) -> Iterator[Self]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _batch_or_error(self) -> Shape:
+        if not self.batch_shape:
+            raise TypeError(f"this {type(self).__name__} is a single one, not a batch.")
+        return self.batch_shape
+
+
+def select(tree: Any, positions: tuple[Any, ...]) -> Any:
+    """From leaves that start with these batch axes, of which any may have length one."""
+    if not positions:
+        return tree
+    if all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(tree)) and not is_traced(
+        positions
+    ):
+        return jax.tree.map(lambda leaf: leaf[*_within(leaf, positions), ...], tree)
+    return _select_on_device(tree, positions)
+
+
+def _within(leaf: Any, positions: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(at * (size > 1) for at, size in zip(positions, leaf.shape, strict=False))
+
+
+@jax.jit
+def _select_on_device(tree: Any, positions: tuple[Any, ...]) -> Any:
+    def rows(leaf: Array) -> Array:
+        sharding = jax.typeof(leaf).sharding
+        whole = sharding.update(spec=jax.P()) if sharding.mesh.explicit_axes else None
+        return leaf.at[_within(leaf, positions)].get(out_sharding=whole)
+
+    return jax.tree.map(rows, tree)
