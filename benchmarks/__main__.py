@@ -7,10 +7,18 @@ import sys
 
 import jax
 
-from benchmarks import on_basis, smoothing, textbook
+from benchmarks import batches, gpu, on_basis, smoothing, textbook
 from benchmarks.harness import measure
 
-CASES = {**on_basis.CASES, **smoothing.CASES, **textbook.CASES}
+USUAL = {**on_basis.CASES, **smoothing.CASES, **textbook.CASES, **batches.CASES}
+CASES = {**USUAL, **batches.LARGE_CASES, **gpu.LARGE_CASES}
+
+
+def is_wanted(name: str, words: list[str]) -> bool:
+    """A large case runs only if its first word is given."""
+    if name in USUAL:
+        return not words or any(word in name for word in words)
+    return name.replace(",", " ").split()[0] in words
 
 
 def main() -> None:
@@ -31,7 +39,7 @@ def main() -> None:
     environment = {name: value for name, value in os.environ.items() if name not in held_back}
     for precision in [arguments.precision] if arguments.precision else ["float64", "float32"]:
         for name in CASES:
-            if not arguments.words or any(word in name for word in arguments.words):
+            if is_wanted(name, arguments.words):
                 options = ["--case", name, "--precision", precision]
                 subprocess.run(
                     [sys.executable, "-m", "benchmarks", *options], env=environment, check=True

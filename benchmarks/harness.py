@@ -46,6 +46,8 @@ class Case:
     ours: Work
     peers: list[Peer] = field(default_factory=list)
     answer: Callable[[Any], Any] = lambda result: result
+    # In seconds, on an H100 in float32.
+    goal: float | None = None
 
 
 @dataclass
@@ -89,10 +91,10 @@ def disagreement(ours: Any, theirs: Any) -> float:
     return max(float(np.abs(np.asarray(a) - b).max() / np.abs(b).max()) for a, b in pairs)
 
 
-def in_r(call: str, answer: str, repeats: int = 1, **vectors: Any) -> SelfTimed:
+def in_r(call: str, answer: str, repeats: int = 1, setup: str = "", **vectors: Any) -> SelfTimed:
     """Time `fit <- call` inside R, so that starting R and reading the data do not count."""
     with tempfile.TemporaryDirectory() as folder:
-        lines = []
+        lines = [setup] if setup else []
         for name, values in vectors.items():
             np.asarray(values, np.float64).tofile(Path(folder, name))
             lines.append(f'{name} <- readBin("{name}", "double", {np.size(values)})')
@@ -114,6 +116,8 @@ def measure(case: Case) -> Iterator[str]:
     first, peak = timed(case.ours)[0], peak_megabytes()
     seconds, result = median_seconds(case.ours)
     yield f"ours {seconds * 1e3:.3g} ms, first call {first:.2f} s, peak {peak:.0f} MB"
+    if case.goal and jax.default_backend() == "gpu":
+        yield f"the goal on an H100 in float32 is {case.goal * 1e3:.3g} ms"
     for peer in case.peers:
         if peer.needs and not installed(peer.needs):
             yield f"{peer.name}: skipped, {peer.needs} is not installed"

@@ -94,7 +94,4 @@ CASES = {
     "smooth 2000 points by GCV": partial(chosen, 2000, "gcv"),
     "smooth 1e6 points by REML": partial(chosen, 10**6, "reml"),
     "smooth 1e6 points by GCV": partial(chosen, 10**6, "gcv"),
-    "smooth 1000 curves of 200 points by REML": lambda: Case(
-        partial(js.smoothing_spline, *noisy_sine((1000, 200)))
-    ),
 }

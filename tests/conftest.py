@@ -8,6 +8,7 @@ flags = ["--xla_backend_optimization_level=0"]
 flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 
+jax.config.update("jax_num_cpu_devices", 4)
 # Users may run with these, so nothing in the package may rely on implicit promotion.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")

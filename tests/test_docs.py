@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import jaxspline as js
+from tests.helpers import close
 
 ROOT = Path(__file__).parent.parent
 MODULES = [module.name for module in pkgutil.walk_packages(js.__path__, "jaxspline.")]
@@ -59,3 +60,17 @@ def test_the_wage_example(tmp_path):
     names = runpy.run_path(str(ROOT / "examples/wage.py"))
     assert [round(float(fit.df)) for fit in names["fits"].values()][:4] == [5, 4, 7, 5]
     assert (tmp_path / "wage.png").exists()
+
+
+def test_the_fertility_example(tmp_path):
+    names = runpy.run_path(str(ROOT / "examples/fertility.py"))
+    fits, years, births = names["fits"], names["years"], names["births"]
+    counts = np.isfinite(births).sum(axis=1)
+    assert (births.shape, np.isnan(births).sum(), (counts == 3).sum()) == ((219, 54), 1542, 3)
+    assert "210 OK, 9 NO_DATA" in repr(fits)
+    for values, margins in names["curves"]:
+        assert (np.isfinite(np.asarray(values + margins)).all(axis=1) == (counts > 0)).all()
+    values = np.asarray(fits(years))
+    for row in np.flatnonzero(counts):
+        close(values[row], js.smoothing_spline(years, births[row])(years), 1e-3)
+    assert (tmp_path / "fertility.png").exists()

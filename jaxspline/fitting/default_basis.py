@@ -12,6 +12,7 @@ from jaxspline.bases.basis import Basis
 from jaxspline.bases.bspline import BSplineBasis
 from jaxspline.bases.penalties import Penalty
 from jaxspline.fitting.data import Data, usable_rows
+from jaxspline.support.groups import map_in_groups
 from jaxspline.support.origin import Origin
 
 DEFAULT_KNOTS = 38
@@ -55,4 +56,9 @@ def _knots(x: Any, y: Any, weights: Any, *, count: Any, even: bool, xp: Any) -> 
     return placing.spread(knots[..., 0], knots[..., 1], xp.linspace(0, 1, count, dtype=x.dtype), xp)
 
 
-_knots_on_device = jax.jit(partial(_knots, xp=jnp), static_argnames=("count", "even"))
+@partial(jax.jit, static_argnames=("count", "even"))
+def _knots_on_device(*columns: Any, count: placing.Count, even: bool) -> Any:
+    rows = [(part, () if part is None else part.shape[:-1]) for part in columns]
+    return map_in_groups(
+        partial(_knots, count=count, even=even, xp=jnp), columns[0].shape[-1], *rows
+    )

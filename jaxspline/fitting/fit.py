@@ -134,7 +134,8 @@ class Fit(Batched):
 
     def _describe(self) -> str:
         if out_of_reach(self):
-            return f"{'traced' if is_traced(self) else 'on several machines'}, batch_shape={self.batch_shape}"
+            where = "traced" if is_traced(self) else "on several machines"
+            return f"{where}, batch_shape={self.batch_shape}"
         codes = np.asarray(self.code).astype(int)
         if self.batch_shape:
             found = zip(*np.unique(codes, return_counts=True), strict=True)
@@ -193,7 +194,10 @@ def assemble_fit(
 
 def raise_if_failed(status: Array, on_host: bool) -> None:
     """One curve of host data fails loudly. Anything else carries its status."""
-    if on_host and not status.shape and not is_traced(status) and (code := int(status)):
+    if not on_host or is_traced(status):
+        return
+    status.block_until_ready()  # until then JAX may read the user's arrays, which they may refill
+    if not status.shape and (code := int(status)):
         raise ValueError(Status(code).message)
 
 

@@ -89,7 +89,7 @@ class Sweeping(NamedTuple):
 
     def survey(self) -> Survey:
         """Here the derivatives come from the neighbouring lam."""
-        grid = _grid(self.smoother, self.criterion, margin=self.criterion != "reml")
+        grid = _grid(self.smoother, self.criterion, margin=int(self.criterion != "reml"))
         scales = self.smoother.sites.scales(grid)
         cost, log_det = _for_each_lam(_cost_and_determinant)(self.smoother, scales)
         if self.criterion == "reml":

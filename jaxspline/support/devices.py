@@ -34,11 +34,12 @@ def on_own_devices(run: Callable[..., Result], *arguments: Argument) -> Result:
     Left to itself, the compiler would make all devices agree on every loop and branch.
     """
     trees, shapes = zip(*arguments, strict=True)
-    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(trees))
+    shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(trees)]
+    meshes = (sharding.mesh for sharding in shardings)
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes or mesh.auto_axes), None)
     batch = np.broadcast_shapes(*shapes)
     split = () if mesh is None else _mesh_axes_of_batch(mesh, batch, arguments)
-    if mesh is None or not (any(split) or mesh.explicit_axes):
+    if mesh is None or not (any(split) or any(any(sharding.spec) for sharding in shardings)):
         return run(*zip(varying_like(trees), shapes, strict=True))
 
     def spec(shape: Shape) -> PartitionSpec:

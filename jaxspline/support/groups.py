@@ -143,7 +143,7 @@ def _quickest(job: _Job, count: int, trees: tuple[Any, ...]) -> Any:
 
 
 def _values(job: _Job, trees: tuple[Any, ...]) -> Any:
-    values = jax.custom_batching.custom_vmap(partial(job.run, _quickest))
+    values = jax.custom_batching.custom_vmap(jax.jit(partial(job.run, _quickest)))
     rank = max(map(len, job.shapes))
 
     @values.def_vmap

@@ -57,14 +57,16 @@ def select(tree: Any, positions: tuple[Any, ...]) -> Any:
 
 
 def _within(leaf: Any, positions: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(at * (size > 1) for at, size in zip(positions, leaf.shape, strict=False))
+    return tuple(at * int(size > 1) for at, size in zip(positions, leaf.shape, strict=False))
 
 
 @jax.jit
 def _select_on_device(tree: Any, positions: tuple[Any, ...]) -> Any:
     def rows(leaf: Array) -> Array:
         sharding = jax.typeof(leaf).sharding
-        whole = sharding.update(spec=jax.P()) if sharding.mesh.explicit_axes else None
-        return leaf.at[_within(leaf, positions)].get(out_sharding=whole)
+        if not sharding.mesh.explicit_axes:
+            return leaf[_within(leaf, positions)]
+        with jax.sharding.use_abstract_mesh(sharding.mesh):
+            return jax.sharding.auto_axes(rows, out_sharding=jax.P())(leaf)
 
     return jax.tree.map(rows, tree)

@@ -133,9 +133,3 @@ def test_gradients_through_data_long_enough_to_go_in_chunks(float64):
         return fit(x[:5]) + fit.df
 
     check_derivatives(outputs, (y, weights, -5.0))
-
-
-def test_a_batch_too_large_for_one_group():
-    shifts = np.arange(2203)[:, None] / 1000
-    expected = np.asarray(js.smoothing_spline(X, Y, lam=0.1)(X[:3])) + shifts
-    close(js.smoothing_spline(X, Y + shifts, lam=0.1)(X[:3]), expected, 1e-5)

@@ -1,0 +1,122 @@
+"""The GPU's algorithms, run on the CPU, and the programs that a GPU would be given."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.extend.core import jaxprs_in_params
+from scipy.interpolate import CubicSpline, make_lsq_spline
+
+import jaxspline as js
+from jaxspline.solvers import sweeps
+from tests.helpers import AT, KNOTS, check_derivatives, close, known, sample, scipy_basis
+
+BASIS = js.BSplineBasis(KNOTS)
+
+
+@pytest.fixture
+def as_on_gpu(monkeypatch):
+    jax.clear_caches()
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *given, cpu, default: default(*given))
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def tiny_blocks(as_on_gpu, monkeypatch):
+    monkeypatch.setattr(sweeps, "LONG", 2)
+    monkeypatch.setattr(sweeps, "GPU_BLOCK", 3)
+
+
+def test_blocks_give_the_exact_answers_on_hard_inputs(tiny_blocks, pick):
+    cases = known("hard_inputs")
+    x, y, weights, at = (
+        js.pad_curves(np.array(case[name], float) for case in cases.values())
+        for name in ("x", "y", "weights", "at")
+    )
+    fits = js.smoothing_spline(x, y, weights=weights, lam=[case["lam"] for case in cases.values()])
+    for deriv, name in enumerate(["value", "slope", "curvature"]):
+        for found, own, case in zip(np.asarray(fits(at, deriv)), x, cases.values(), strict=True):
+            size = np.ptp(case["value"]) / (np.nanmax(own) - np.nanmin(own)) ** deriv
+            close(found[: len(case["at"])], case[name], pick(1e-9, 1e-4), size)
+
+
+def test_blocks_choose_the_same_lam_on_long_data(request):
+    x, y, weights = sample(20_001)
+
+    def outputs():
+        fit = js.smoothing_spline(x, y, weights=weights)
+        return [np.asarray(part) for part in (fit(AT), fit.se(AT), fit.df, fit.reml)]
+
+    expected = outputs()
+    request.getfixturevalue("as_on_gpu")
+    for ours, theirs in zip(outputs(), expected, strict=True):
+        close(ours, theirs, 2e-4)
+
+
+def test_gradients_through_blocks(tiny_blocks, float64):
+    x, y, weights = sample(20)
+    y[3] = np.nan
+
+    def outputs(x, weights, log_lam):
+        fit = js.smoothing_spline(x, y, weights=weights, lam=jnp.exp(log_lam))
+        return fit(AT) + fit.df
+
+    check_derivatives(outputs, (x, weights, -6.0))
+
+
+def test_sums_and_interpolation_equal_scipy(as_on_gpu, float64):
+    x, y, _ = sample(7001)
+    x, y = np.unique(x), y[np.unique(x, return_index=True)[1]]
+    expected = make_lsq_spline(x, y, np.pad(KNOTS, 3, "edge"))
+    close(js.regression_spline(x, y, BASIS).spline.coef, expected.c, 1e-10)
+    gradient = jax.grad(lambda coef: js.Spline(BASIS, coef)(x) @ y)(expected.c)
+    close(gradient, y @ scipy_basis(KNOTS)(x), 1e-12)
+    close(
+        js.interpolating_spline(x, y, bc="not-a-knot")(AT[1:-1]), CubicSpline(x, y)(AT[1:-1]), 1e-9
+    )
+
+
+def sequential_steps(jaxpr):
+    """Of one pass: a search's `while` counts once."""
+    total = 0
+    for equation in jaxpr.eqns:
+        inner = sum(map(sequential_steps, jaxprs_in_params(equation.params)))
+        is_scan = equation.primitive.name == "scan"
+        total += equation.params["length"] * max(inner, 1) if is_scan else inner
+    return total
+
+
+LONG, BATCH = (
+    jax.ShapeDtypeStruct((10**7,), np.float32),
+    jax.ShapeDtypeStruct((10**5, 200), np.float32),
+)
+PROGRAMS = {
+    "smooth": (lambda x, y: js.smoothing_spline(x, y, lam=1.0)(x), LONG),
+    "interpolate": (lambda x, y: js.interpolating_spline(x, y)(x), LONG),
+    "fit": (lambda x, y: js.penalized_spline(x, y, BASIS).se(x), LONG),
+    "pull": (jax.grad(lambda x, y: js.Spline(BASIS, x[:10])(y).sum()), LONG),
+    "batch": (lambda x, y: js.smoothing_spline(x[0], y).df, BATCH),
+}
+
+
+@pytest.mark.parametrize("name", ["smooth", "interpolate", "fit", "pull"])
+def test_ten_million_points_take_under_2000_steps(name, as_on_gpu):
+    function, data = PROGRAMS[name]
+    assert 0 < sequential_steps(jax.make_jaxpr(function)(data, data).jaxpr) < 2000
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_cuda_program_is_exact_and_stays_on_the_device(name):
+    function, data = PROGRAMS[name]
+    text = jax.jit(function).trace(data, data).lower(lowering_platforms=("cuda",)).as_text()
+    assert not re.search("callback|infeed|outfeed|lapack|xla_cpu_small_call = .true", text)
+    assert all("HIGHEST" in line for line in text.splitlines() if "dot_general" in line)
+    scatters = re.findall(
+        r'"stablehlo.scatter".*?\}\) : \(.*?, .*?, tensor<(.*?)>\)', text, re.DOTALL
+    )
+    sizes = [np.prod([int(n) for n in s.split("x")[:-1]]) for s in scatters if s.endswith("f32")]
+    assert max(sizes, default=0) < (2048 if data is LONG else 10**6)
+    assert name not in ("fit", "pull") or "dot_general" in text
