@@ -17,7 +17,9 @@ KNOTS = js.uniform_knots(0, 1, 26)
 
 def batch(shared: bool = False, missing: float = 0.0, curves: int = CURVES) -> tuple[Any, Any]:
     random = np.random.default_rng(2)
-    x = np.linspace(0, 1, POINTS) if shared else noisy_sine((curves, POINTS))[0]
+    x = np.linspace(0, 1, POINTS)
+    if not shared:  # the peers go wrong at gaps as small as purely random x has
+        x = 0.1 * x + 0.9 * noisy_sine((curves, POINTS))[0]
     y = np.sin(12 * x) + 0.3 * random.normal(size=(curves, POINTS))
     return x, np.where(random.random(y.shape) < missing, np.nan, y)
 

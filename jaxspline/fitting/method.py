@@ -1,6 +1,6 @@
 """The steps of a fit, which the smoothing spline and the fit on a basis each fill in."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -45,21 +45,20 @@ class Method(Pytree):
     def scout(self, solver: Any, criterion: str) -> Scout:
         raise NotImplementedError
 
-    def finish(self, posed: Posed, solver: Any, smoothness: Smoothness, log_lam: Array) -> Fit:
+    def finish(
+        self, posed: Posed, solver: Any, scout: Any, smoothness: Smoothness, log_lam: Array
+    ) -> Fit:
         raise NotImplementedError
 
     def for_like_curves(self, data: Data, smoothness: Smoothness, count: int) -> Shortcut | None:
         """A way to prepare the method for this many curves that differ from one only in y."""
         return None
 
-    def fit(self: Self, data: Data, smoothness: Smoothness, fault: Array) -> Fit:
+    def fit(self, data: Data, smoothness: Smoothness, fault: Array) -> Fit:
         """Fit one curve. `fault` is the status so far."""
         posed = self.pose(data, smoothness, fault)
-        solver, smoothness = (
-            posed.method.solver(posed.sample),
-            frozen_unless(posed.status == 0, smoothness),
-        )
-        log_lam = smoothness.resolve(
-            solver, lambda rule: self.scout(frozen(solver), rule), posed.log_unit
-        )
-        return self.finish(posed, solver, smoothness, log_lam)
+        solver = posed.method.solver(posed.sample)
+        smoothness = frozen_unless(posed.status == 0, smoothness)
+        scout = None if smoothness.given else self.scout(frozen(solver), smoothness.rule)
+        log_lam = smoothness.resolve(solver, scout, posed.log_unit)
+        return self.finish(posed, solver, scout, smoothness, log_lam)

@@ -142,10 +142,10 @@ class OnBasis(Method):
         return solver.scout()
 
     def finish(
-        self, posed: Posed, solver: BasisSolver, smoothness: Smoothness, log_lam: Array
+        self, posed: Posed, solver: BasisSolver, scout: Any, smoothness: Smoothness, log_lam: Array
     ) -> Fit:
         sample, system = posed.sample, solver.system
-        coef, covariance_root, summary = solver.solve(log_lam)
+        coef, covariance_root, summary = solver.solve_after(scout, log_lam)
         coef *= sample.units.y_scale
         status = smoothness.final_status(posed.status, solver.sizes, jnp.isfinite(coef).all())
         # At lam = 0 the variance is infinite wherever the data leave the curve free.

@@ -83,7 +83,10 @@ class _Hunt(NamedTuple):
     point: Array
     previous: Array
     at_previous: Array
-    curvature: Array
+    # The inverse function's divided difference over the two points before.
+    rate: Array
+    earlier: Array
+    at_earlier: Array
     # The nearest points known to lie below and above the root.
     below: Array
     above: Array
@@ -100,26 +103,33 @@ def _find_root(
 ) -> Array:
     """Where a function rises through zero, or the limit at which it has not yet done so.
 
-    The secant method, with bisection when that leaves the bracket. Its error is about the
-    product of the last two steps.
+    Inverse quadratic interpolation, with bisection when that leaves the bracket. Its error is
+    about the product of the last three steps.
     """
 
     def improve(hunt: _Hunt) -> _Hunt:
         point, value = hunt.point, function(hunt.point)
         below = jnp.where(value > 0, hunt.below, point)
         above = jnp.where(value > 0, point, hunt.above)
-        first, last_step = hunt.steps_left == MAX_STEPS, point - hunt.previous
-        curvature = jnp.where(first, hunt.curvature, divide(value - hunt.at_previous, last_step))
-        trusted = abs(value) < curvature * stride
-        step = jnp.where(trusted, -divide(value, curvature), jnp.where(value > 0, -stride, stride))
+        taken, last_step = MAX_STEPS - hunt.steps_left, point - hunt.previous
+        rate = jnp.where(taken > 0, divide(last_step, value - hunt.at_previous), hunt.rate)
+        bend = divide(rate - hunt.rate, value - hunt.at_earlier) * hunt.at_previous
+        curved = (taken > 1) & (abs(bend) < rate / 4)
+        step = -value * (rate - jnp.where(curved, bend, 0))
+        trusted = (rate > 0) & (abs(step) < stride)
+        step = jnp.where(trusted, step, jnp.where(value > 0, -stride, stride))
         inside = (below <= point + step) & (point + step <= above)
         target = jnp.clip(jnp.where(inside, point + step, (below + above) / 2), *limits)
-        error = abs(target - point) * jnp.where(first | ~inside, 1, jnp.minimum(abs(last_step), 1))
+        gain = jnp.minimum(abs(last_step), 1)
+        gain *= jnp.where(curved, jnp.minimum(abs(point - hunt.earlier), 1), 1)
+        error = abs(target - point) * jnp.where((taken > 0) & inside, gain, 1)
         steps_left = jnp.where(error < tolerance, 0, hunt.steps_left - 1)
-        return _Hunt(target, point, value, curvature, below, above, steps_left)
+        history = (point, value, rate, hunt.previous, hunt.at_previous)
+        return _Hunt(target, *history, below, above, steps_left)
 
-    far = jnp.full_like(start, jnp.inf)
-    hunt = _Hunt(start, start, jnp.zeros_like(start), curvature, -far, far, jnp.int32(MAX_STEPS))
+    far, zero = jnp.full_like(start, jnp.inf), jnp.zeros_like(start)
+    history = (start, zero, divide(1.0, curvature), start, zero)
+    hunt = _Hunt(start, *history, -far, far, jnp.int32(MAX_STEPS))
     return lax.while_loop(lambda hunt: hunt.steps_left > 0, improve, varying_like(hunt)).point
 
 

@@ -96,7 +96,9 @@ class Smoothing(Method):
         solver = self.solver(self.pose(data, smoothness, smoothness.lam_status()).sample)
         return Shortcut(Modes.resolve(solver), lambda: self._replace(modes=Modes.of(solver)))
 
-    def finish(self, posed: Posed, solver: Smoother, smoothness: Smoothness, log_lam: Array) -> Fit:
+    def finish(
+        self, posed: Posed, solver: Smoother, scout: Any, smoothness: Smoothness, log_lam: Array
+    ) -> Fit:
         sample, sizes = posed.sample, solver.sizes
         cubics, summary, _ = solver.solve(log_lam)
         status = smoothness.final_status(

@@ -1,6 +1,5 @@
 """How smooth the user wants the curve: a lam, a criterion or a df."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -75,12 +74,12 @@ class Smoothness(Pytree):
         log_lam = self.given_log_lam()
         return jnp.where(jnp.isnan(log_lam), 0, log_lam - log_unit)
 
-    def resolve(self, solver: Solver, scout: Callable[[str], Scout], log_unit: Array) -> Array:
-        """The solver's log lam, which is the user's less `log_unit`."""
-        if self.given:
+    def resolve(self, solver: Solver, scout: Scout | None, log_unit: Array) -> Array:
+        """The solver's log lam, which is the user's less `log_unit`. A given lam has no scout."""
+        if scout is None:
             return self.given_to_solver(log_unit)
         target_df = jnp.where(jnp.isfinite(self.value), self.value, 0)
-        return choose_log_lam(self.rule, solver, scout(self.rule), target_df)
+        return choose_log_lam(self.rule, solver, scout, target_df)
 
     def reported(self, log_lam: Array, log_unit: Array) -> Array:
         """The user's log lam, from the solver's."""

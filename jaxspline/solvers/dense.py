@@ -24,10 +24,10 @@ def _one_at_a_time(factorise: Callable[[Array], Result]) -> Callable[[Array], Re
     return lambda matrix: lax.platform_dependent(frozen(matrix), cpu=looping, default=factorise)
 
 
-@_one_at_a_time
 def pivot_rows(matrix: Array) -> Array:
     """The rows in the order in which Gaussian elimination picks them."""
-    return lax.linalg.lu(matrix)[2]
+    swaps = _one_at_a_time(lambda matrix: lax.linalg.lu(matrix)[1])(matrix)
+    return lax.linalg.lu_pivots_to_permutation(swaps, len(matrix))
 
 
 @_one_at_a_time
@@ -41,14 +41,15 @@ def invert_triangle(triangle: Array) -> Array:
     return solve_triangular(triangle, jnp.eye(len(triangle), dtype=triangle.dtype))
 
 
-@_one_at_a_time
 def orthonormalise(matrix: Array) -> tuple[Array, Array]:
     """Q and the inverse of R, each row of Q accurate to its own size."""
     # Householder QR keeps light rows accurate only if the heavy ones are its pivots.
-    order = lax.linalg.lu(matrix)[2]
-    q, triangle = jnp.linalg.qr(matrix[order])
-    inverse = solve_triangular(triangle, jnp.eye(len(triangle), dtype=triangle.dtype))
-    return jnp.zeros_like(q).at[order].set(q, unique_indices=True), inverse
+    order = pivot_rows(matrix)
+    q, triangle = _one_at_a_time(lambda rows: tuple(jnp.linalg.qr(rows)))(matrix[order])
+    place = (
+        jnp.zeros_like(order).at[order].set(lax.iota(order.dtype, len(order)), unique_indices=True)
+    )
+    return q[place], invert_triangle(triangle)
 
 
 @_one_at_a_time

@@ -13,7 +13,7 @@ from jaxspline.polynomial.spans import find_piece_compactly, wrap
 from jaxspline.solvers import local_fits
 from jaxspline.solvers.local_fits import Centres, Observations, Rows, Sums
 from jaxspline.solvers.penalized import Solution, System, build_system, solve
-from jaxspline.solvers.spectral import Decomposition, decompose
+from jaxspline.solvers.spectral import NEGLIGIBLE, Decomposition, decompose
 from jaxspline.solvers.summary import ROUNDING, Sizes, Summary, Survey
 from jaxspline.solvers.variance import Variance
 from jaxspline.support.arrays import epsilon, frozen
@@ -84,6 +84,13 @@ class BasisSolver(NamedTuple):
         quick = self.decomposition
         return quick.solve(log_lam) if quick else solve(self.system, log_lam)
 
+    def solve_after(self, scout: "BasisSolver | None", log_lam: Array) -> Solution:
+        """`solve`, without a new factorisation where the scout's will do."""
+        if not scout or not scout.decomposition or epsilon(log_lam) > NEGLIGIBLE:
+            return self.solve(log_lam)
+        quick, at = scout.decomposition, frozen(log_lam)
+        return solve(self.system, log_lam, (quick.is_exact(at), quick.solve(at)))
+
     def summary(self, log_lam: Array) -> Summary:
         return self.solve(log_lam).summary
 
@@ -107,7 +114,7 @@ class BasisSolver(NamedTuple):
 
     @property
     def tolerance(self) -> float:
-        return epsilon(self.system.n) ** 0.7
+        return epsilon(self.system.n) ** 0.6
 
     def survey(self) -> Survey:
         assert self.decomposition

@@ -235,12 +235,18 @@ def _solve(system: System, log_lam: Array) -> Solution:
     return Solution(matmul(system.to_coef, factors.unknowns), root, summary)
 
 
-solve = jax.custom_jvp(_solve)
+@jax.custom_jvp
+def solve(system: System, log_lam: Array, known: tuple[Array, Solution] | None = None) -> Solution:
+    """`known` is whether the solution has been found another way, and that solution."""
+    if known is None:
+        return _solve(system, log_lam)
+    found = known[0] & (_usable(system, log_lam) == log_lam)
+    return only_if(~found, lambda: _solve(system, log_lam), known[1])
 
 
 @solve.defjvp
 def _solve_jvp(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
-    system, log_lam = frozen(primals)
+    system, log_lam = frozen(primals[:2])
     # Where the data leave directions free, derivatives divide rounding error by lam, and so they
     # are taken at a larger lam than the values.
     log_steady = system.log_balance + 0.6 * math.log(epsilon(system.n))
@@ -252,7 +258,7 @@ def _solve_jvp(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
         raised = log_steady + jnp.where(log_lam > -jnp.inf, jnp.log1p(variation(lam)), 0)
         return _nearby(system, _usable(system, jnp.where(unsteady, raised, log_lam)))
 
-    solution, tangent = jax.jvp(model, primals, tangents)
+    solution, tangent = jax.jvp(model, primals[:2], tangents[:2])
     exact = only_if(unsteady, lambda: _solve(system, log_lam), frozen(solution))
     return jax.tree.map(with_value, exact, solution), tangent
 

@@ -11,8 +11,8 @@ from jaxspline.solvers import dense
 from jaxspline.solvers.smoother import Smoother, log_determinant
 from jaxspline.solvers.spectral import Spectrum
 from jaxspline.solvers.summary import Sizes, Summary, Survey
-from jaxspline.solvers.sweeps import Scales, passage
-from jaxspline.support.arrays import divide, epsilon, matmul
+from jaxspline.solvers.sweeps import LONG, Scales, passage
+from jaxspline.support.arrays import divide, epsilon, frozen, matmul, variation
 
 # The smoother matrices that are added up to find the modes, and their widest spacing in log lam.
 REFERENCES, WIDEST_SPACING = 10, 8.0
@@ -21,8 +21,8 @@ REFERENCES, WIDEST_SPACING = 10, 8.0
 def _grid(smoother: Smoother, criterion: str, margin: int = 0) -> Array:
     """Even in log lam, and `margin` steps wider at each end than the range that matters."""
     size = smoother.y.size
-    dense_up_to = 100 if criterion == "reml" else 500  # REML's dips are broader
-    lanes = 64 if size <= dense_up_to else 24 if size > 50_000 else 32
+    sparse = criterion == "reml" or size > 50_000  # REML's dips are broad
+    lanes = 64 if size <= 100 else 24 if sparse else 64 if size <= 500 else 32
     lo, hi = smoother.log_roughest, smoother.log_flattest()
     extra = margin * (hi - lo) / (lanes - 2)
     return jnp.linspace(lo - extra, hi + extra, lanes)
@@ -52,6 +52,15 @@ def _for_each_lam(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], A
     return mapped
 
 
+def _by_differences(function: Callable[[Array], Summary], at: Array) -> Summary:
+    """Value and slope to nine digits from two calls, at half the cost of differentiating again."""
+    step = 1e-4
+    pair = lax.map(function, frozen(at) + jnp.array([-step, step], at.dtype))
+    return Summary(
+        *(part.mean() + (part[1] - part[0]) / (2 * step) * variation(at) for part in pair)
+    )
+
+
 class Sweeping(NamedTuple):
     """By one sweep for each lam, which stores nothing.
 
@@ -70,11 +79,21 @@ class Sweeping(NamedTuple):
     def tolerance(self) -> float:
         # On long data each step is costly, and lam has far less effect than the noise.
         y = self.smoother.y
-        return 1e-2 if y.size > 50_000 else 1e-4 if y.size > 1000 else epsilon(y) ** 0.7
+        return 1e-2 if y.size > 50_000 else 1e-4 if y.size > 1000 else epsilon(y) ** 0.6
 
     def summary(self, log_lam: Array) -> Summary:
-        if self.criterion != "reml":  # near interpolation, `rss` and `residual_df` cancel below
-            return self.smoother.summary(log_lam)
+        if self.criterion == "reml":
+            return self._from_one_sweep(log_lam)
+        # Near interpolation one sweep's `rss` and `residual_df` cancel, too far for float32.
+        if (
+            self.criterion == "gcv"
+            and log_lam.dtype == jnp.float64
+            and self.smoother.y.size <= LONG
+        ):
+            return _by_differences(self._from_one_sweep, log_lam)
+        return self.smoother.summary(log_lam)
+
+    def _from_one_sweep(self, log_lam: Array) -> Summary:
         noise, diffusion = self.smoother.sites.scales(log_lam)
         (cost, log_det), (penalty, rate) = jax.jvp(
             lambda diffusion: _cost_and_determinant(self.smoother, Scales(noise, diffusion)),

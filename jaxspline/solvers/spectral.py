@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspline.solvers.dense import singular
+from jaxspline.solvers.dense import eigen, singular
 from jaxspline.solvers.penalized import Solution, System, factorise
 from jaxspline.solvers.summary import Summary, Survey
 from jaxspline.support.arrays import divide, epsilon, frozen, matmul, only_if
 
 GRID_SIZE = 96
+# A relative error that a quicker way may make. Only float64 can stay below it.
+NEGLIGIBLE = 1e-12
 
 
 class Spectrum(NamedTuple):
@@ -50,7 +52,11 @@ class Spectrum(NamedTuple):
         """Curves that share their modes share all but one matrix product."""
         penalty, total = jax.vmap(self.weights)(grid)
         kept, shrunk, power = self.data[None] / total, penalty / total, self.response**2
+        # A survey needs few digits, and XLA's float64 logarithm would take most of its time.
+        log_halves = self.log_reference + jnp.log(self._stretch())
+        log_det = jax.nn.softplus((log_halves[None, :] - grid[:, None]).astype(jnp.float32))
         summary = jax.vmap(self.summary)(grid)._replace(
+            log_det=log_det.astype(grid.dtype).sum(axis=1),
             rss=self.unexplained + matmul(shrunk * shrunk, power),
             penalty=matmul(kept * shrunk, power),
         )
@@ -80,6 +86,8 @@ class Decomposition(NamedTuple):
     modes: Array
     # The fit in the null space, which is taken out first so that none of it leaks into the modes.
     free_coef: Array
+    # What the spectrum's log determinant leaves out.
+    log_det: Array
 
     def solve(self, log_lam: Array) -> Solution:
         """Differentiable in lam alone. Modes that the data do not see are left out."""
@@ -87,7 +95,15 @@ class Decomposition(NamedTuple):
         amplitudes = jnp.sqrt(spectrum.data) * spectrum.response / total
         root = self.modes * jnp.where(spectrum.seen, 1 / jnp.sqrt(total), 0)[None, :]
         coef = self.free_coef + matmul(self.modes, amplitudes)
-        return Solution(coef, root, spectrum.summary(log_lam))
+        summary = spectrum.summary(log_lam)
+        return Solution(coef, root, summary._replace(log_det=summary.log_det + self.log_det))
+
+    def is_exact(self, log_lam: Array) -> Array:
+        """Whether `solve` is as good at this lam as a factorisation of its own."""
+        spectrum = self.spectrum
+        largest = jnp.exp(jnp.maximum(log_lam - spectrum.log_reference, 0))
+        error = epsilon(largest) * largest / spectrum.weights(log_lam)[1].min()
+        return spectrum.seen.all() & (error < NEGLIGIBLE)
 
 
 def _without_free_fit(system: System) -> tuple[System, Array]:
@@ -104,6 +120,22 @@ def _without_free_fit(system: System) -> tuple[System, Array]:
     return system._replace(response=last[:rows]), -last[rows:]
 
 
+def _modes_of_penalty(rows: Array, free: Array) -> tuple[Array, Array]:
+    """The squared singular values, falling and zero where `free`, and their vectors in rows."""
+
+    def exactly() -> tuple[Array, Array]:
+        sines, rotation = singular(rows)
+        return sines**2, rotation
+
+    if epsilon(rows) > NEGLIGIBLE:
+        squares, rotation = exactly()
+    else:  # a third quicker, but it loses digits of the smallest
+        squares, rotation = eigen(matmul(rows.T, rows))
+        blurred = (~free[::-1] & (squares * NEGLIGIBLE < epsilon(rows))).any()
+        squares, rotation = only_if(blurred, exactly, (squares[::-1], rotation.T[::-1]))
+    return jnp.where(free, 0, squares), rotation
+
+
 def decompose(system: System) -> Decomposition:
     system, free_coef = _without_free_fit(frozen(system))
     size, order = system.design.shape[1], system.idle.size
@@ -111,16 +143,15 @@ def decompose(system: System) -> Decomposition:
     # above the reference as below it.
     log_reference = system.log_balance + 2 * order / 3 * math.log(max(size / math.pi, 1))
     factors = factorise(system, log_reference)
-    sines, rotation = singular(factors.penalty_q)  # roughest first
-    remaining = size - jnp.arange(size, dtype=sines.dtype)
-    penalty = jnp.where(remaining <= system.least_df, 0, sines**2)
+    remaining = size - jnp.arange(size, dtype=log_reference.dtype)
+    penalty, rotation = _modes_of_penalty(factors.penalty_q, remaining <= system.least_df)
     seen = remaining <= system.rank
 
     def resolve_rough_end() -> Array:
         by_data = singular(factors.data_q)[1][::-1]
         return jnp.where(penalty[:, None] > 0.5, by_data, rotation)
 
-    crowded = (seen & (1 - penalty < 1e4 * epsilon(sines))).any()
+    crowded = (seen & (1 - penalty < 1e4 * epsilon(penalty))).any()
     rotation = only_if(crowded, resolve_rough_end, rotation)
     shapes = matmul(factors.data_q, rotation.T)
     data = (shapes**2).sum(axis=0)
@@ -134,8 +165,10 @@ def decompose(system: System) -> Decomposition:
     )
     unseen = residual - matmul(shapes, penalty * response)
     unexplained = system.unexplained + (unseen**2).sum()
+    spectrum = Spectrum(log_reference, data, penalty, response, unexplained, system.n)
     return Decomposition(
-        Spectrum(log_reference, data, penalty, response, unexplained, system.n),
+        spectrum,
         matmul(system.to_coef, matmul(factors.whitener, rotation.T)),
         free_coef,
+        factors.log_det - spectrum.summary(log_reference).log_det,
     )
