@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.linalg import cho_factor, cho_solve, solve_triangular
 
 from jaxspline.support.arrays import frozen, matmul
 
@@ -41,11 +41,24 @@ def invert_triangle(triangle: Array) -> Array:
     return solve_triangular(triangle, jnp.eye(len(triangle), dtype=triangle.dtype))
 
 
+@_one_at_a_time
+def orthogonalise(matrix: Array) -> tuple[Array, Array]:
+    """Q and R."""
+    q, triangle = jnp.linalg.qr(matrix)
+    return q, triangle
+
+
+@_one_at_a_time
+def solve_positive(rows: Array) -> Array:
+    """The solution for a positive definite matrix, with the right-hand side as a last row."""
+    return cho_solve(cho_factor(rows[:-1], lower=True), rows[-1])
+
+
 def orthonormalise(matrix: Array) -> tuple[Array, Array]:
     """Q and the inverse of R, each row of Q accurate to its own size."""
     # Householder QR keeps light rows accurate only if the heavy ones are its pivots.
     order = pivot_rows(matrix)
-    q, triangle = _one_at_a_time(lambda rows: tuple(jnp.linalg.qr(rows)))(matrix[order])
+    q, triangle = orthogonalise(matrix[order])
     place = (
         jnp.zeros_like(order).at[order].set(lax.iota(order.dtype, len(order)), unique_indices=True)
     )

@@ -78,7 +78,9 @@ def _forward(store: bool, scales: Scales, start: Message, chain: Chain) -> tuple
         moved, fraction = advance(seen, site.gaps, scales.diffusion)
         return (moved, cost + added, *_grow(*growth, fraction)), before if store else None
 
-    (last, cost, excess, logs), lefts = tight_scan(step, (start, zero, zero, zero), chain)
+    (last, cost, excess, logs), lefts = tight_scan(
+        step, (start, zero, zero, zero), chain, fused=not store
+    )
     return Passage(last, cost, jnp.log1p(excess) + logs), lefts
 
 
@@ -139,7 +141,7 @@ def _forward_in_parallel(store: bool, scales: Scales, blocks: Chain) -> tuple[Pa
 
 
 def passage(scales: Scales, chain: Chain) -> Passage:
-    """One sweep that stores nothing."""
+    """One sweep that stores nothing, and has forward derivatives only."""
     if chain.y.size <= LONG:
         return _forward(False, scales, nothing(scales.noise), chain)[0]
     return lax.platform_dependent(

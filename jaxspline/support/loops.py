@@ -1,30 +1,141 @@
-"""Loops of small steps, which XLA would otherwise spend most of its time dispatching."""
+"""Loops of small steps as one CPU kernel. XLA would spend most of their time on dispatch.
 
-from collections.abc import Callable
+XLA does this by itself only for the very smallest steps, but it obeys a mark on a call. JAX 0.12
+ignores the mark beside arrays of over 256 kB. Before 0.12 the compiler aborts if a marked call has
+an argument that it does not use, and JAX's own differentiation makes such calls. So the call is a
+primitive: a transformation of it is again one call, which is marked only at the very end.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
 
 from jaxspline.support.devices import varying_like
 
 
-def tight_scan(step: Callable[..., Any], start: Any, items: Any, reverse: bool = False) -> Any:
-    """`lax.scan` of elementwise steps, as one CPU kernel, also under `vmap` and `grad`.
+def tight_scan(
+    step: Callable[..., Any], start: Any, items: Any, *, reverse: bool = False, fused: bool = False
+) -> Any:
+    """`lax.scan` of elementwise steps, with curves in vector lanes under `vmap`.
 
-    XLA does this by itself only for the very smallest steps. Its mark for such loops is a hint,
-    without which they give the same answers up to thirty times more slowly. JAX 0.12 ignores it
-    if an array of items exceeds 256 kB. Results are computed even if nothing uses them.
+    Args:
+        fused: compute derivatives in the same pass as values, which rules out reverse mode.
     """
+    scan = partial(lax.scan, jax.checkpoint(step, prevent_cse=False), reverse=reverse)
+    return _in_one_kernel(scan, fused, varying_like(start, items), items)
+
+
+def _in_one_kernel(function: Callable[..., Any], fused: bool, *arguments: Any) -> Any:
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
 
     @jax.jit
-    def loop(start: Any, items: Any) -> Any:
+    def flat(*operands: Array) -> list[Array]:
+        count = len(closed.consts)
+        return jax.core.eval_jaxpr(closed.jaxpr, operands[:count], *operands[count:])
+
+    operands = (*closed.consts, *jax.tree.leaves(arguments))
+    flat.trace(*operands)  # now, while any `shard_map` is in force
+    kernel = partial(_kernel.bind, function=flat, types=tuple(closed.out_avals), fused=fused)
+    results = (flat if _adds_up_lanes(closed.jaxpr) else kernel)(*operands)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _adds_up_lanes(jaxpr: Any) -> bool:
+    """As the gradient of a shared input does. XLA calls a library for that, unlike a kernel."""
+    return any(
+        (equation.primitive.name == "reduce_sum" and equation.params["axes"])
+        or any(map(_adds_up_lanes, core.jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
+
+
+def _plain(*operands: Array, function: Any, **_: Any) -> list[Array]:
+    return function(*operands)
+
+
+def _marked(*operands: Array, function: Any, **_: Any) -> list[Array]:
+    @jax.jit
+    def using_all(*operands: Array) -> Any:
         with set_xla_metadata(xla_cpu_small_call="false", inlineable="true"):
-            return lax.scan(jax.checkpoint(step, prevent_cse=False), start, items, reverse=reverse)
+            firsts = [
+                lax.slice(a, [0] * a.ndim, [1] * a.ndim).astype(bool) for a in operands if a.size
+            ]
+            return function(*operands), firsts
 
-    def marked(start: Any, items: Any) -> Any:
-        with set_xla_metadata(xla_cpu_small_call="true", inlineable="false"):
-            return loop(start, items)
+    with set_xla_metadata(xla_cpu_small_call="true", inlineable="false"):
+        return using_all(*operands)[0]
 
-    return lax.platform_dependent(varying_like(start, items), items, cpu=marked, default=loop)
+
+def _of_some(function: Any, operands: Sequence[Any], places: Sequence[int]) -> Any:
+    """As a function of the operands in these places."""
+
+    def restricted(*given: Array) -> list[Array]:
+        own = dict(zip(places, given, strict=True))
+        return function(*(own.get(place, operand) for place, operand in enumerate(operands)))
+
+    return restricted
+
+
+def _jvp(operands: Any, tangents: Any, *, function: Any, types: Any, fused: bool) -> Any:
+    places = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    restricted = _of_some(function, operands, places)
+
+    def both() -> Any:
+        return jax.jvp(restricted, [operands[i] for i in places], [tangents[i] for i in places])
+
+    if fused:
+        return _in_one_kernel(both, True)
+    values = _kernel.bind(*operands, function=function, types=types, fused=False)
+    return values, _in_one_kernel(lambda: both()[1], False)
+
+
+def _transpose(cotangents: Any, *operands: Any, function: Any, **_: Any) -> list[Any]:
+    places = [i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
+
+    def pull_back() -> Any:
+        zeros = [ad.instantiate_zeros(ad.Zero(operands[i].aval)) for i in places]
+        backward = jax.vjp(_of_some(function, operands, places), *zeros)[1]
+        return backward([ad.instantiate_zeros(cotangent) for cotangent in cotangents])
+
+    own = dict(zip(places, _in_one_kernel(pull_back, False), strict=True))
+    return [own.get(place) for place in range(len(operands))]
+
+
+def _batch(operands: Any, axes: Any, *, function: Any, types: Any, fused: bool) -> Any:
+    """The lanes go last. A result that is the same in all of them is computed once."""
+    operands = [
+        a if axis is None else jnp.moveaxis(a, axis, -1)
+        for a, axis in zip(operands, axes, strict=True)
+    ]
+    in_axes = [None if axis is None else -1 for axis in axes]
+    out_axes: list[int | None] = [None] * len(types)
+    probe = jax.custom_batching.custom_vmap(lambda results: results)
+
+    @probe.def_vmap
+    def note_axes(size: int, batched: Any, results: Any) -> Any:
+        out_axes[:] = [-1 if varies else None for varies in batched[0]]
+        return results, batched[0]
+
+    jax.eval_shape(jax.vmap(lambda *own: probe(function(*own)), in_axes), *operands)
+    results = _in_one_kernel(jax.vmap(function, in_axes, out_axes), fused, *operands)
+    return results, [
+        axis and result.ndim - 1 for result, axis in zip(results, out_axes, strict=True)
+    ]
+
+
+_kernel = core.Primitive("one_kernel")
+_kernel.multiple_results = True
+_kernel.def_impl(_plain)
+_kernel.def_abstract_eval(lambda *_, types, **__: types)
+mlir.register_lowering(_kernel, mlir.lower_fun(_plain, multiple_results=True))
+mlir.register_lowering(_kernel, mlir.lower_fun(_marked, multiple_results=True), platform="cpu")
+ad.primitive_jvps[_kernel] = _jvp
+ad.primitive_transposes[_kernel] = _transpose
+batching.primitive_batchers[_kernel] = _batch

@@ -133,3 +133,16 @@ def test_gradients_through_data_long_enough_to_go_in_chunks(float64):
         return fit(x[:5]) + fit.df
 
     check_derivatives(outputs, (y, weights, -5.0))
+
+
+def test_gradients_inside_a_while_loop_and_across_wide_lanes():
+    """JAX prunes no unused arguments in the loop, and a sum over lanes may be a library call."""
+    lams = np.logspace(-4, 0, 20_000)
+
+    def total(y):
+        return jax.vmap(lambda lam: js.smoothing_spline(X[:9], y, lam=lam)(0.5))(lams).mean()
+
+    def step(state):
+        return state[0] + 1, jax.grad(total)(state[1])
+
+    close(jax.lax.while_loop(lambda state: state[0] < 1, step, (0, Y[:9]))[1].sum(), 1, 1e-3)
