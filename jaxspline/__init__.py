@@ -15,6 +15,7 @@ from jaxspline.fitting.penalized import penalized_spline
 from jaxspline.fitting.smoothing import smoothing_spline
 from jaxspline.polynomial.curve import PiecewisePolynomial
 from jaxspline.support.status import Status
+from jaxspline.tuning.free_knots import free_knot_spline
 from jaxspline.tuning.held_out import Blocks
 from jaxspline.tuning.loss import validation_loss
 from jaxspline.tuning.regression import regression_spline
@@ -33,6 +34,7 @@ __all__ = [
     "Status",
     "TruncatedPowerBasis",
     "Tuned",
+    "free_knot_spline",
     "in_chunks",
     "interpolating_spline",
     "knots_from_logits",

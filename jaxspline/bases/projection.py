@@ -9,10 +9,13 @@ import numpy as np
 from jax import Array
 
 from jaxspline.bases.basis import Basis
+from jaxspline.bases.penalties import scatter_rows
+from jaxspline.bases.recursion import knot_windows, power_coefficients
 from jaxspline.bases.spline import Spline, assemble_spline
 from jaxspline.polynomial import powers
 from jaxspline.polynomial.curve import Curve
 from jaxspline.polynomial.pieces import evaluate
+from jaxspline.polynomial.spans import find_piece
 from jaxspline.support.arrays import (
     common_precision,
     divide,
@@ -46,6 +49,21 @@ def project(curve: Curve, basis: Basis) -> Spline:
 def _project_batch(curve: Curve, basis: Basis, periods: int) -> Spline:
     curve, basis = common_precision((curve, basis))
     return curve._map(partial(_project, periods=periods), (basis, basis.batch_shape))
+
+
+def refinement(coarse: Basis, fine: Basis) -> Array:
+    """The matrix that rewrites a curve on B-splines with the same knots and more.
+
+    A coefficient is the blossom, at its function's inner knots, of any piece in its support.
+    """
+    degree, frame = fine.degree, coarse._frame()
+    extended = jnp.pad(fine.offsets, degree, mode="edge")
+    support = knot_windows(extended, jnp.arange(fine.size), degree + 2)
+    widest = jnp.take_along_axis(support, jnp.diff(support).argmax(axis=1)[:, None], axis=1)[:, 0]
+    piece, live = find_piece(coarse.offsets, widest), coarse._live(frame)
+    inner = (support[:, 1:-1] - frame.anchor[piece, None]) / frame.scale[piece, None]
+    shares = (live.polynomials[piece] * power_coefficients(inner, degree + 1)[:, None]).sum(axis=-1)
+    return scatter_rows(live.indices(coarse.size)[piece], shares, coarse.size)
 
 
 def _project(curve: Curve, basis: Basis, periods: int) -> Spline:

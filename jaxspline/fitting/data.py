@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -74,6 +75,18 @@ class Columns(NamedTuple):
         dtype = self.precision()
         origin, x = self.split(self.x, dtype, periodic)
         return origin, self.to_data(Points((x,), True), dtype, levelled=levelled)
+
+    def with_one_origin(self) -> tuple[Origin, "Data"]:
+        """For curves that are to share their knots."""
+        shape, dtype = (*self.batch_shape, self.y.shape[-1]), self.precision()
+
+        def flat(leaf: Any) -> Any:
+            xp = np if isinstance(leaf, np.ndarray) else jnp
+            return xp.broadcast_to(leaf, shape).ravel() if np.ndim(leaf) else leaf
+
+        pooled = jax.tree.map(flat, self)
+        origin = pooled.split(pooled.x, dtype)[0]
+        return origin, self.to_data(origin.locate(self.x, dtype), dtype)
 
     def to_data(self, x: Points, dtype: np.dtype, *, levelled: bool = True) -> "Data":
         for name, values in (("y", self.y), ("weights", self.weights)):

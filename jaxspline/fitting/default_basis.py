@@ -25,7 +25,8 @@ def default_basis(origin: Origin, data: Data, penalty: Penalty) -> Basis:
 
 
 def bsplines_on(origin: Origin, offsets: Any, degree: int) -> Basis:
-    origin = jax.tree.map(lambda part: np.broadcast_to(part, offsets.shape[:-1]), origin)
+    if np.shape(origin.high) != offsets.shape[:-1]:
+        origin = jax.tree.map(lambda part: np.broadcast_to(part, offsets.shape[:-1]), origin)
     return BSplineBasis._assemble(
         offsets=offsets, origin=origin, degree=degree, extrapolate="linear"
     )

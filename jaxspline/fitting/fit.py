@@ -74,7 +74,7 @@ class Fit(Batched):
         sigma: the noise at unit weight, `sqrt(RSS / (n - df))`; NaN if the curve interpolates.
         gcv: `n * RSS / (n - df)**2`.
         reml: minus the restricted log-likelihood, with the variance profiled out.
-        selection: the cross-validation that chose the number of knots, if any did.
+        selection: how the number of knots was chosen, if it was.
     """
 
     spline: Any
@@ -88,7 +88,7 @@ class Fit(Batched):
     # Floats, because an integer leaf would break `jax.grad` with respect to a fit.
     count: Array
     code: Array
-    selection: Selection | None
+    selection: Any
 
     def __call__(self, x: ArrayLike, deriv: int = 0) -> Array:
         """The fitted curve, or its `deriv`-th derivative, at x."""

@@ -21,7 +21,6 @@ from jaxspline.polynomial.powers import differentiate
 from jaxspline.solvers.on_basis import BasisSolver
 from jaxspline.solvers.variance import Variance
 from jaxspline.support.arrays import (
-    epsilon,
     frozen_unless,
     nan_unless,
     take,
@@ -144,19 +143,15 @@ class OnBasis(Method):
     def finish(
         self, posed: Posed, solver: BasisSolver, scout: Any, smoothness: Smoothness, log_lam: Array
     ) -> Fit:
-        sample, system = posed.sample, solver.system
+        sample = posed.sample
         coef, covariance_root, summary = solver.solve_after(scout, log_lam)
         coef *= sample.units.y_scale
         status = smoothness.final_status(posed.status, solver.sizes, jnp.isfinite(coef).all())
-        # At lam = 0 the variance is infinite wherever the data leave the curve free.
-        limit = jnp.where(
-            log_lam < system.log_floor, jnp.exp(-system.log_weight) / epsilon(coef), jnp.inf
-        )
         coef, covariance_root = nan_unless(status == 0, (coef, covariance_root))
         log_scale = 2 * self.penalty.log_units(posed.method.basis)[1]
         return assemble_fit(
             assemble_spline(self.basis, coef, sample.units.level),
-            CoefficientPosterior(covariance_root, limit),
+            CoefficientPosterior(covariance_root, solver.system.unbounded_variance(log_lam)),
             summary._replace(log_det=summary.log_det + log_scale),
             solver.sizes,
             sample,

@@ -54,6 +54,13 @@ def solve_positive(rows: Array) -> Array:
     return cho_solve(cho_factor(rows[:-1], lower=True), rows[-1])
 
 
+@_one_at_a_time
+def inverse_root(matrix: Array) -> Array:
+    """S with `S @ S.T` the inverse of a positive definite matrix."""
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    return solve_triangular(jnp.linalg.cholesky(matrix), identity, lower=True).T
+
+
 def orthonormalise(matrix: Array) -> tuple[Array, Array]:
     """Q and the inverse of R, each row of Q accurate to its own size."""
     # Householder QR keeps light rows accurate only if the heavy ones are its pivots.

@@ -1,13 +1,12 @@
 """The solver for a curve on any basis: from observations to the numbers that criteria need."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxspline.bases.basis import Basis, Live
-from jaxspline.bases.penalties import Penalty
 from jaxspline.polynomial.powers import horner_by_piece
 from jaxspline.polynomial.spans import find_piece_compactly, wrap
 from jaxspline.solvers import local_fits
@@ -18,6 +17,11 @@ from jaxspline.solvers.summary import ROUNDING, Sizes, Summary, Survey
 from jaxspline.solvers.variance import Variance
 from jaxspline.support.arrays import epsilon, frozen
 from jaxspline.support.batching import first_row
+
+
+class Roughness(Protocol):
+    def for_fit(self, basis: Basis) -> tuple[Array, Array]:
+        """The penalty's square root, and its null space in columns."""
 
 
 class Layout(NamedTuple):
@@ -44,7 +48,7 @@ class Layout(NamedTuple):
             return layout
         return layout._replace(like=Layout.of(basis, data.without_own_y(), folds))
 
-    def systems(self, basis: Basis, penalty: Penalty) -> tuple[System, Rows]:
+    def systems(self, basis: Basis, penalty: Roughness) -> tuple[System, Rows]:
         """One for each training set, on a leading axis if there are several."""
         root, null_space = penalty.for_fit(basis)
 
@@ -66,8 +70,11 @@ class BasisSolver(NamedTuple):
     decomposition: Decomposition | None = None
 
     @staticmethod
-    def of(basis: Basis, penalty: Penalty, data: Observations, n: Array) -> "BasisSolver":
-        layout = Layout.of(basis, data)
+    def of(basis: Basis, penalty: Roughness, data: Observations, n: Array) -> "BasisSolver":
+        return BasisSolver.on(Layout.of(basis, data), basis, penalty, n)
+
+    @staticmethod
+    def on(layout: Layout, basis: Basis, penalty: Roughness, n: Array) -> "BasisSolver":
         system, rows = layout.systems(basis, penalty)
         within = local_fits.unexplained(layout.data, layout.centres, first_row(layout.sums), rows)
         return BasisSolver(layout, system._replace(unexplained=system.unexplained + within, n=n))

@@ -1,0 +1,228 @@
+"""`free_knot_spline`: a spline whose knots find their own places, and their own number."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspline.bases.basis import Basis
+from jaxspline.bases.knots import spread, widen
+from jaxspline.bases.spline import assemble_spline
+from jaxspline.fitting.data import Columns, Data, Sample, clean
+from jaxspline.fitting.default_basis import bsplines_on
+from jaxspline.fitting.fit import Fit, assemble_fit, raise_if_failed
+from jaxspline.fitting.penalized import CoefficientPosterior
+from jaxspline.polynomial.pieces import evaluate
+from jaxspline.solvers.adaptive import Graded
+from jaxspline.solvers.on_basis import BasisSolver
+from jaxspline.solvers.summary import Sizes, Summary
+from jaxspline.support.arrays import common_precision, frozen, frozen_unless, nan_unless
+from jaxspline.support.batching import map_batch
+from jaxspline.support.checks import whole_number
+from jaxspline.support.groups import map_in_groups
+from jaxspline.support.host import ArrayLike
+from jaxspline.support.origin import Origin
+from jaxspline.support.pytree import Pytree
+from jaxspline.support.status import Status, first_fault
+from jaxspline.tuning import averaging
+from jaxspline.tuning.averaging import Member
+from jaxspline.tuning.knot_search import MAX_DEGREE, MAX_KNOTS, Ground
+
+
+class KnotChoice(Pytree):
+    """What `free_knot_spline` found when it chose the number of knots.
+
+    Attributes:
+        basis: on the best knot set, padded with copies of the last knot.
+        share: the weight of the free-knot fits in the average. The rest is adaptive smoothers'.
+    """
+
+    basis: Basis
+    count: Array
+    share: Array
+
+    @property
+    def n_interior(self) -> Array:
+        return self.count.astype(jnp.int32)
+
+    @property
+    def knots(self) -> Any:
+        return self.basis.knots
+
+
+def free_knot_spline(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    n_interior: int | None = None,
+    degree: int = 3,
+    weights: ArrayLike | None = None,
+    shared_knots: bool = False,
+    max_interior: int | None = None,
+) -> Fit:
+    """Fit a spline whose knots are learned. They may meet, at a kink or a jump.
+
+    With `n_interior` this is the least-squares spline with that many free knots. Without, it
+    aims at the least error against the true function, by averaging the best knot sets of any size
+    with adaptive smoothers; `fit.selection` then holds the best set.
+
+    The search is deterministic. `df` counts each knot as a parameter, but standard errors and
+    derivatives take the knots as given.
+
+    Args:
+        x, y, weights: as in `penalized_spline`.
+        n_interior: the number of free knots, at most 200.
+        degree: from 1 to 5.
+        shared_knots: find one knot set for the whole batch, by the total residual sum. Each curve
+            is then the least-squares fit on it, also if the number is chosen.
+        max_interior: the most knots to try. By default n / 12, but from 40 to 120.
+
+    >>> x = np.linspace(0, 1, 60)
+    >>> fit = js.free_knot_spline(x, abs(x - 0.3), n_interior=1, degree=1)
+    >>> round(float(fit.spline.knots[1]), 3)
+    0.3
+    """
+    if n_interior is not None and max_interior is not None:
+        raise ValueError("give n_interior or max_interior, not both.")
+    plan = _Plan(
+        whole_number(degree, "degree", 1, MAX_DEGREE),
+        *(
+            None if count is None else whole_number(count, name, least, MAX_KNOTS)
+            for count, name, least in (
+                (n_interior, "n_interior", 0),
+                (max_interior, "max_interior", 1),
+            )
+        ),
+    )
+    columns = Columns.read(x, y, weights)
+    if shared_knots:
+        fit = _fit_together(*columns.with_one_origin(), plan)
+    else:
+        fit = _fit_apart(*columns.with_own_origin(), plan)
+    raise_if_failed(fit.code, columns.on_host)
+    return fit
+
+
+class _Plan(NamedTuple):
+    degree: int
+    count: int | None
+    limit: int | None
+
+    def most_knots(self, n: Any, xp: Any = jnp) -> Any:
+        return xp.clip(n // 12, 40, 120) if self.limit is None else 0 * n + self.limit
+
+    def room(self, size: int) -> int:
+        return int(self.most_knots(size, np)) if self.count is None else self.count
+
+
+def _smoother_knots(n: Any, xp: Any = jnp) -> Any:
+    return xp.clip(n // 5, 36, 200)
+
+
+@partial(jax.jit, static_argnames="plan")
+def _fit_apart(origin: Origin, data: Data, plan: _Plan) -> Fit:
+    def one(origin: Origin, *columns: Any) -> Fit:
+        sample = _safe_sample(Data(*columns), origin)
+        ground = Ground.of(jax.tree.map(lambda leaf: leaf[None], frozen(sample)), plan.degree)
+        if plan.count is None:
+            return _averaged(sample, ground, origin, plan)
+        basis = _basis(ground, ground.best_knots(plan.count), origin)
+        return _least_squares(sample, basis, plan.count)
+
+    origin, data = common_precision((origin, data))
+    points = max(data.y.shape[-1], 8 * (plan.room(data.y.shape[-1]) + 8) ** 2)
+    return map_in_groups(one, points, (origin, origin.high.shape), *data.arguments())
+
+
+@partial(jax.jit, static_argnames="plan")
+def _fit_together(origin: Origin, data: Data, plan: _Plan) -> Fit:
+    origin, data = common_precision((origin, data))
+    samples = map_batch(lambda *columns: _safe_sample(Data(*columns), origin), *data.arguments())
+    batch, size = samples.n.shape, data.y.shape[-1]
+    rows = jax.tree.map(
+        lambda leaf: leaf.reshape(math.prod(batch), *leaf.shape[len(batch) :]), samples
+    )
+    ground = Ground.of(frozen(rows), plan.degree)
+    if plan.count is None:
+        most = plan.most_knots(rows.n.max())
+        visits, goal = ground.explore(min(plan.room(size), size), most, averaging.PER_KNOT)
+        knots, count, _ = jax.tree.map(lambda leaf: leaf[goal.score(visits).argmin()], visits)
+    else:
+        knots, count = ground.best_knots(plan.count), jnp.int32(plan.count)
+    basis, count = _basis(ground, knots, origin), count.astype(knots.dtype)
+    each = count / jnp.maximum((rows.status == 0).sum(dtype=count.dtype), 1)
+
+    def one(sample: Sample, basis: Basis, count: Array, each: Array) -> Fit:
+        choice = KnotChoice(basis, count, jnp.ones_like(count)) if plan.count is None else None
+        return _least_squares(sample, basis, each)._replace(selection=choice)
+
+    points = max(size, basis.size**2 // 4)
+    return map_in_groups(one, points, (samples, batch), (basis, ()), (count, ()), (each, ()))
+
+
+def _safe_sample(data: Data, origin: Origin) -> Sample:
+    sample = clean(data, origin)
+    return frozen_unless(sample.status == 0, sample)
+
+
+def _basis(ground: Ground, knots: Array, origin: Origin) -> Basis:
+    lo, hi = widen(ground.lo, ground.hi)
+    offsets = spread(lo, hi, jnp.pad(knots, 1, constant_values=(0, 1)))
+    padded = jnp.pad(knots == 1, 1, constant_values=(False, True))
+    return bsplines_on(origin, jnp.where(padded, hi, offsets), ground.degree)
+
+
+def _least_squares(sample: Sample, basis: Basis, for_knots: Array | int) -> Fit:
+    solver = BasisSolver.of(basis, Graded(min(2, basis.degree)), sample.raw, sample.n)
+    unpenalized = jnp.full_like(sample.n, -jnp.inf)
+    coef, covariance_root, summary = solver.solve(unpenalized)
+    df = jnp.minimum(summary.df + for_knots, jnp.maximum(sample.n, summary.df))
+    member = Member(basis, coef, covariance_root, df, summary.rss)
+    return _assemble(member, sample, solver.system.unbounded_variance(unpenalized))
+
+
+def _averaged(sample: Sample, ground: Ground, origin: Origin, plan: _Plan) -> Fit:
+    size = sample.y.size
+    even = ground.quantile_knots(_smoother_knots(sample.n), int(_smoother_knots(size, np)))
+    smooth = averaging.smoothers(_basis(ground, even, origin), sample)
+    pilot = frozen(smooth[-1])
+    ground = ground.with_noise(pilot.rss / jnp.maximum(sample.n - pilot.df, 1))
+    visits, goal = ground.explore(plan.room(size), plan.most_knots(sample.n), averaging.PER_KNOT)
+    sets = averaging.best_distinct(visits, goal)
+
+    def on_set(knots_and_count: tuple[Array, Array]) -> Member:
+        basis, stiffness = _basis(ground, knots_and_count[0], origin), ground.curves.stiffness[0]
+        return averaging.on_knot_set(basis, knots_and_count[1], sample, stiffness)
+
+    free = jax.lax.map(on_set, (sets.knots, sets.count))
+    members = smooth + [jax.tree.map(lambda leaf, i=i: leaf[i], free) for i in range(len(sets.rss))]
+    weights = averaging.weigh(frozen(smooth), sets, goal)
+    interior = jnp.concatenate([smooth[0].basis.offsets[1:-1], free.basis.offsets[:, 1:-1].ravel()])
+    mean = averaging.average(members, weights, interior)
+    residuals = sample.y - evaluate(mean.basis._curve(mean.coef), sample.x)
+    rss = (sample.weights.astype(residuals.dtype) * residuals**2).sum()
+    count, share = sets.count[0].astype(rss.dtype), weights[len(smooth) :].sum()
+    fit = _assemble(mean._replace(rss=rss), sample, jnp.full_like(rss, jnp.inf))
+    return fit._replace(selection=KnotChoice(members[len(smooth)].basis, count, share))
+
+
+def _assemble(member: Member, sample: Sample, unbounded_variance: Array) -> Fit:
+    basis, coef, covariance_root, df, rss = member
+    coef, n, infinite = coef * sample.units.y_scale, sample.n, jnp.full_like(df, jnp.inf)
+    status = first_fault(
+        (sample.status != 0, sample.status), (~jnp.isfinite(coef).all(), Status.NOT_FINITE)
+    )
+    coef, covariance_root = nan_unless(status == 0, (coef, covariance_root))
+    return assemble_fit(
+        assemble_spline(basis, coef, sample.units.level),
+        CoefficientPosterior(covariance_root, unbounded_variance),
+        Summary(rss, jnp.zeros_like(rss), df, n - df, infinite),
+        Sizes(n, jnp.zeros_like(n), n, jnp.finfo(n.dtype).tiny + 0 * n),
+        sample,
+        -infinite,
+        status,
+    )
