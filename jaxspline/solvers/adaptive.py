@@ -1,7 +1,7 @@
 """A penalty whose weight varies along x, learned from the data."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,13 @@ from jax import Array, lax
 
 from jaxspline.bases.basis import Basis
 from jaxspline.solvers import dense
-from jaxspline.solvers.on_basis import BasisSolver, Layout
-from jaxspline.solvers.penalized import Solution, solve
+from jaxspline.solvers.local_fits import Observations
+from jaxspline.solvers.on_basis import BasisSolver
+from jaxspline.solvers.penalized import System
 from jaxspline.support.arrays import divide, epsilon, frozen, matmul, root
 
 # Rounds with one lam for all rows, then with local ones.
-GLOBAL_ROUNDS, LOCAL_ROUNDS = 5, 12
+GLOBAL_ROUNDS, LOCAL_ROUNDS = 5, 13
 # A row's lam is set by its neighbours, within about this many degrees of freedom.
 WINDOW = 2.0
 
@@ -43,39 +44,67 @@ class Graded(NamedTuple):
         return unit_rows, frozen(basis._power_coefficients(self.order))
 
 
-def adapt(layout: Layout, basis: Basis, order: int, n: Array) -> Solution:
-    """The fit whose local lam each balance a stretch's roughness against its degrees of freedom.
+class Estimate(NamedTuple):
+    coef: Array
+    covariance_root: Array
+    df: Array
+    rss: Array
 
-    That balance is where REML is stationary, and the update is Fellner and Schall's. Derivatives
-    hold the lam fixed.
+
+def adapt(basis: Basis, data: Observations, n: Array, orders: list[int]) -> Estimate:
+    """A fit for each of these rising orders of derivative. They are constants to derivatives."""
+    solver = frozen(BasisSolver.of(basis, Graded(orders[-1]), data, n))
+    system, size = solver.system, basis.size
+    # The highest order's null space has columns of its own, and holds those of the others.
+    power = jnp.arange(size) - len(system.penalty)
+
+    def in_columns(order: int) -> Array:
+        rows = jnp.pad(Graded(order).rows(basis), ((0, order), (0, 0)))
+        return jnp.where(((power >= 0) & (power < order))[None], 0, matmul(rows, system.to_coef))
+
+    # Whatever neither data nor penalty can hold is held at zero.
+    held = jnp.concatenate([jnp.diagonal(system.penalty_rows[-len(system.penalty) :]), system.idle])
+    stacked = jnp.concatenate([system.design, jnp.diag(held)])
+    triangle = dense.upper_triangle(jnp.c_[stacked, jnp.pad(system.response, (0, size))])
+    system = system._replace(
+        design=triangle[:-1, :-1],
+        response=triangle[:-1, -1],
+        unexplained=system.unexplained + triangle[-1, -1] ** 2 + solver.sizes.rounding,
+    )
+    penalties = jnp.stack([in_columns(order) for order in orders])
+    sizes = [jnp.pad(abs(Graded(order).rows(basis)).max(axis=1), (0, order)) for order in orders]
+    free = jnp.minimum(jnp.array(orders, n.dtype), system.least_df)
+    return lax.map(lambda own: _balance(system, *own), (penalties, jnp.stack(sizes), free))
+
+
+def _balance(system: System, rows: Array, sizes: Array, free: Array) -> Estimate:
+    """Find the local lam that balance each stretch's roughness against its degrees of freedom.
+
+    That balance is where REML is stationary, and the update is Fellner and Schall's.
     """
-    solver = BasisSolver.on(layout, basis, Graded(order), n)
-    system, rounding = frozen((solver.system, solver.sizes.rounding))
-    sizes = abs(Graded(order).rows(basis)).max(axis=1)
-    used, count = sizes > 0, len(sizes)
-    logs = 2 * jnp.log(jnp.where(used, sizes, 1))
-    others = jnp.concatenate([system.penalty_rows[count:], jnp.zeros_like(system.penalty[:order])])
-    fixed = jnp.concatenate([system.design, jnp.pad(others, ((0, 0), (0, order)))])
-    fixed = fixed.at[-order:, -order:].set(jnp.diag(system.idle))
-    fixed = dense.upper_triangle(jnp.c_[fixed, jnp.pad(system.response, (0, len(others)))])
-    rows = jnp.pad(system.penalty_rows[:count], ((0, 0), (0, order + 1)))
-    reach = -math.log(epsilon(n))
+    used, count, tiny = sizes > 0, len(rows), epsilon(rows)
+    rows, logs = divide(rows, sizes[:, None]), 2 * jnp.log(jnp.where(used, sizes, 1))
 
-    def update(turn: Array, log_lams: Array) -> Array:
-        scaled = jnp.exp((system.log_balance + log_lams) / 2)[:, None] * rows
-        q = dense.orthogonalise(jnp.concatenate([scaled, fixed[:-1]])[:, :-1])[0]
-        whitened = matmul(fixed[:-1, -1], q[count:])
-        misfit = ((fixed[:-1, -1] - matmul(q[count:], whitened)) ** 2).sum() + fixed[-1, -1] ** 2
-        df = jnp.where(used, jnp.maximum(1 - (q[:count] ** 2).sum(axis=1), epsilon(n)), 0)
-        noise = (system.unexplained + misfit + rounding) / jnp.maximum(n - order - df.sum(), 0.5)
+    def update(state: Any, is_local: Array) -> tuple[Any, None]:
+        log_lams = state[0]
+        scaled = jnp.exp((system.log_weight + log_lams) / 2)[:, None] * rows
+        q, triangle = dense.orthogonalise(jnp.concatenate([scaled, system.design]))
+        whitened = matmul(system.response, q[count:])
+        rss = system.unexplained + ((system.response - matmul(q[count:], whitened)) ** 2).sum()
+        df = jnp.where(used, jnp.maximum(1 - (q[:count] ** 2).sum(axis=1), tiny), 0)
+        noise = rss / jnp.maximum(system.n - free - df.sum(), 0.5)
         energy = matmul(q[:count], whitened) ** 2 / noise
-        place = jnp.where(turn < GLOBAL_ROUNDS, 0, jnp.cumsum(df) - df / 2) / WINDOW
-        window = jnp.exp(-((place[:, None] - place[None, :]) ** 2) / 2)
-        ratio = matmul(window, df) / (matmul(window, energy) + epsilon(n) ** 2)
+        place = jnp.where(is_local, jnp.cumsum(df) - df / 2, 0).astype(jnp.float32) / WINDOW
+        window = jnp.exp(-((place[:, None] - place[None, :]) ** 2) / 2).astype(df.dtype)
+        ratio = matmul(window, df) / (matmul(window, energy) + tiny**2)
         step = jnp.clip(1.4 * jnp.log(ratio), -5, 5)  # the plain update is slow to settle
-        return jnp.clip(log_lams + step, -reach, 2 * reach)
+        log_lams = jnp.clip(log_lams + step, math.log(tiny), -2 * math.log(tiny))
+        return (log_lams, triangle, whitened, free + df.sum(), rss), None
 
-    # Start where about half of the spans' freedom is left, evenly in x.
-    start = logs - jnp.where(used, logs, 0).sum() / used.sum(dtype=logs.dtype) + 2 * order
-    log_lams = lax.fori_loop(0, GLOBAL_ROUNDS + LOCAL_ROUNDS, update, start)
-    return solve(solver.system.reweighted(jnp.exp(log_lams / 2)), system.log_balance)
+    # Start where a part of the spans' freedom is left, evenly in x.
+    start = logs - logs.sum() / used.sum(dtype=logs.dtype) + 2 * free
+    state = (start, system.design, system.response, free, system.unexplained)
+    rounds = jnp.arange(GLOBAL_ROUNDS + LOCAL_ROUNDS) >= GLOBAL_ROUNDS
+    _, triangle, whitened, df, rss = lax.scan(update, state, rounds)[0]
+    covariance_root = matmul(system.to_coef, dense.invert_triangle(triangle))
+    return Estimate(matmul(covariance_root, whitened), covariance_root, df, rss)

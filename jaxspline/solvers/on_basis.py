@@ -71,10 +71,7 @@ class BasisSolver(NamedTuple):
 
     @staticmethod
     def of(basis: Basis, penalty: Roughness, data: Observations, n: Array) -> "BasisSolver":
-        return BasisSolver.on(Layout.of(basis, data), basis, penalty, n)
-
-    @staticmethod
-    def on(layout: Layout, basis: Basis, penalty: Roughness, n: Array) -> "BasisSolver":
+        layout = Layout.of(basis, data)
         system, rows = layout.systems(basis, penalty)
         within = local_fits.unexplained(layout.data, layout.centres, first_row(layout.sums), rows)
         return BasisSolver(layout, system._replace(unexplained=system.unexplained + within, n=n))

@@ -74,13 +74,6 @@ class System(NamedTuple):
         limit = jnp.exp(-self.log_weight) / epsilon(self.n)
         return jnp.where(log_lam < self.log_floor, limit, jnp.inf)
 
-    def reweighted(self, scales: Array) -> "System":
-        """With each row of the penalty's square root multiplied by a constant."""
-        padded = jnp.pad(scales, (0, len(self.penalty)), constant_values=1)
-        rows = padded[:, None] * self.penalty_rows
-        steps = scales[:, None] * self.step_rows
-        return self._replace(penalty=dense.upper_triangle(rows), step_rows=steps, penalty_rows=rows)
-
 
 class Solution(NamedTuple):
     coef: Array

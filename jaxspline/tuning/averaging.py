@@ -5,20 +5,19 @@ smooth curve a penalty pays less. Each fit is weighted by its residuals and its 
 constants were set by simulation on functions of both kinds.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxspline.bases.basis import Basis
-from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.projection import refinement
-from jaxspline.fitting.data import Sample
-from jaxspline.solvers.adaptive import adapt
-from jaxspline.solvers.on_basis import BasisSolver, Layout
-from jaxspline.support.arrays import frozen, matmul
-from jaxspline.tuning.knot_search import Goal, Visits
+from jaxspline.solvers.adaptive import Estimate, adapt
+from jaxspline.support.arrays import einsum
+from jaxspline.support.batching import first_row
+from jaxspline.tuning.knot_descent import unit_basis
+from jaxspline.tuning.knot_search import Goal, Ground, Visits
 
 # On the scale of n log(RSS): the charges for a free knot, for a smoother's degree of freedom and
 # for searching at all, and the difference that makes a weight e times smaller.
@@ -26,26 +25,58 @@ PER_KNOT, PER_DF, FOR_SEARCHING, TEMPERATURE = 8.0, 4.0, 20.0, 8.0
 KNOT_SETS = 3
 
 
-class Member(NamedTuple):
-    """One fit, in the solver's units."""
-
-    basis: Basis
-    coef: Array
-    covariance_root: Array
-    df: Array
-    rss: Array
-
-
-def smoothers(basis: Basis, sample: Sample) -> list[Member]:
-    """Penalizing the second derivative suits kinks and lines, and the third suits waves."""
-    layout, members = Layout.of(basis, sample.raw), []
-    for order in sorted({min(2, basis.degree), min(3, basis.degree)}):
-        coef, covariance_root, summary = adapt(layout, basis, order, sample.n)
-        members.append(Member(basis, coef, covariance_root, summary.df, summary.rss))
-    return members
+class Average(NamedTuple):
+    # The interior knots of all the fits.
+    knots: Array
+    # Its variance is the mean of theirs, and its residual sum is unknown.
+    estimate: Estimate
+    best: Visits
+    # The weight of the free-knot fits.
+    share: Array
 
 
-def best_distinct(visits: Visits, goal: Goal) -> Visits:
+def average(ground: Ground, room: int, most_knots: Array) -> Average:
+    """For one curve."""
+    curve, degree = first_row(ground.curves), ground.degree
+    even = ground.quantile_knots(
+        _smoother_knots(ground.n, jnp), int(_smoother_knots(curve.x.size, np))
+    )
+    # Penalizing the second derivative suits kinks and lines, and the third suits waves.
+    orders = sorted({min(2, degree), min(3, degree)})
+    smooth = adapt(unit_basis(even, degree), curve.observations(), ground.n, orders)
+    ground = ground.with_noise((smooth.rss / jnp.maximum(ground.n - smooth.df, 1)).min())
+    visits, goal = ground.explore(room, most_knots, PER_KNOT)
+    sets = _best_distinct(visits, goal)
+    free = sets.estimate._replace(df=sets.estimate.df + sets.count.astype(even.dtype))
+
+    of_smooth, of_sets = _weigh(smooth, sets, goal)
+    knots = jnp.sort(jnp.concatenate([even, sets.knots.ravel()]))
+
+    def on_all_knots(own: Array) -> Array:
+        return refinement(unit_basis(own, degree), unit_basis(knots, degree))
+
+    changes = jnp.stack([on_all_knots(even)] * len(orders)), jax.vmap(on_all_knots)(sets.knots)
+    parts = map(_weighted, changes, (smooth, free), (of_smooth, of_sets))
+    coef, roots, df = zip(*parts, strict=True)
+    estimate = Estimate(coef[0] + coef[1], jnp.hstack(roots), df[0] + df[1], jnp.nan * df[0])
+    return Average(knots, estimate, first_row(sets), of_sets.sum())
+
+
+def _smoother_knots(n: Any, xp: Any) -> Any:
+    return xp.clip(n // 5, 36, 200)
+
+
+def _weighted(changes: Array, fits: Estimate, weights: Array) -> tuple[Array, Array, Array]:
+    """What these fits add to the coefficients, the covariance's root and the df."""
+    coef, roots, df, _ = jax.vmap(
+        lambda fit, weight: jax.tree.map(lambda leaf: jnp.where(weight > 0, leaf, 0), fit)
+    )(fits, weights)
+    roots = einsum("mij,mjk->imk", changes, jnp.sqrt(weights)[:, None, None] * roots)
+    coef = einsum("mij,mj->i", changes, weights[:, None] * coef)
+    return coef, roots.reshape(len(coef), -1), (weights * df).sum()
+
+
+def _best_distinct(visits: Visits, goal: Goal) -> Visits:
     """The best knot sets, best first. Visits with the same count and score are the same set."""
     scores = goal.score(visits)
     order = jnp.argsort(scores)
@@ -56,34 +87,12 @@ def best_distinct(visits: Visits, goal: Goal) -> Visits:
     return jax.tree.map(lambda leaf: leaf[order[places]], visits)
 
 
-def on_knot_set(basis: Basis, count: Array, sample: Sample, stiffness: Array) -> Member:
-    solver = BasisSolver.of(basis, Penalty("difference", 1), sample.raw, sample.n)
-    coef, covariance_root, summary = solver.solve(jnp.log(stiffness))
-    return Member(basis, coef, covariance_root, summary.df + count.astype(coef.dtype), summary.rss)
-
-
-def weigh(smooth: list[Member], sets: Visits, goal: Goal) -> Array:
-    """A weight for each smoother, then for each knot set. The sets compete as one."""
-    of_sets = goal.score(sets)
-    rivals = [
-        goal.n * jnp.log(member.rss + goal.floor) + PER_DF * member.df * goal.crowding(member.df)
-        for member in smooth
-    ]
-    scores = jnp.nan_to_num(jnp.stack([*rivals, of_sets[0] + FOR_SEARCHING]), nan=jnp.inf)
-    weights = jax.nn.softmax(-scores / TEMPERATURE)
-    within = jax.nn.softmax(-jnp.nan_to_num(of_sets) / TEMPERATURE)
-    return frozen(jnp.concatenate([weights[:-1], weights[-1] * within]))
-
-
-def average(members: list[Member], weights: Array, interior: Array) -> Member:
-    """On the basis with all these interior knots. The variance is the mean of the members'."""
-    first = members[0].basis
-    knots = jnp.concatenate([first.offsets[:1], jnp.sort(interior), first.offsets[-1:]])
-    union, coef, roots, df = first._replace(offsets=knots), [], [], []
-    for member, weight in zip(members, weights, strict=True):
-        change = refinement(member.basis, union)
-        coef.append(weight * matmul(change, member.coef))
-        roots.append(jnp.sqrt(weight) * matmul(change, member.covariance_root))
-        df.append(weight * member.df)
-    unknown = jnp.full_like(weights[0], jnp.nan)
-    return Member(union, sum(coef), jnp.concatenate(roots, axis=1), sum(df), unknown)  # type: ignore[arg-type]
+def _weigh(smooth: Estimate, sets: Visits, goal: Goal) -> tuple[Array, Array]:
+    """A weight for each smoother and for each knot set. The sets compete as one."""
+    of_sets = jnp.nan_to_num(goal.score(sets))
+    charge = PER_DF * smooth.df * goal.crowding(smooth.df)
+    scores = jnp.append(
+        goal.n * jnp.log(smooth.rss + goal.floor) + charge, of_sets[0] + FOR_SEARCHING
+    )
+    weights = jax.nn.softmax(-jnp.nan_to_num(scores, nan=jnp.inf) / TEMPERATURE)
+    return weights[:-1], weights[-1] * jax.nn.softmax(-of_sets / TEMPERATURE)

@@ -17,10 +17,10 @@ from jaxspline.fitting.default_basis import bsplines_on
 from jaxspline.fitting.fit import Fit, assemble_fit, raise_if_failed
 from jaxspline.fitting.penalized import CoefficientPosterior
 from jaxspline.polynomial.pieces import evaluate
-from jaxspline.solvers.adaptive import Graded
+from jaxspline.solvers.adaptive import Estimate, Graded
 from jaxspline.solvers.on_basis import BasisSolver
 from jaxspline.solvers.summary import Sizes, Summary
-from jaxspline.support.arrays import common_precision, frozen, frozen_unless, nan_unless
+from jaxspline.support.arrays import common_precision, nan_unless
 from jaxspline.support.batching import map_batch
 from jaxspline.support.checks import whole_number
 from jaxspline.support.groups import map_in_groups
@@ -29,7 +29,6 @@ from jaxspline.support.origin import Origin
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
 from jaxspline.tuning import averaging
-from jaxspline.tuning.averaging import Member
 from jaxspline.tuning.knot_search import MAX_DEGREE, MAX_KNOTS, Ground
 
 
@@ -70,8 +69,8 @@ def free_knot_spline(
     aims at the least error against the true function, by averaging the best knot sets of any size
     with adaptive smoothers; `fit.selection` then holds the best set.
 
-    The search is deterministic. `df` counts each knot as a parameter, but standard errors and
-    derivatives take the knots as given.
+    The search is deterministic. `df` counts each knot as a parameter, but standard errors take
+    the knots as given.
 
     Args:
         x, y, weights: as in `penalized_spline`.
@@ -119,38 +118,34 @@ class _Plan(NamedTuple):
         return int(self.most_knots(size, np)) if self.count is None else self.count
 
 
-def _smoother_knots(n: Any, xp: Any = jnp) -> Any:
-    return xp.clip(n // 5, 36, 200)
-
-
 @partial(jax.jit, static_argnames="plan")
 def _fit_apart(origin: Origin, data: Data, plan: _Plan) -> Fit:
     def one(origin: Origin, *columns: Any) -> Fit:
-        sample = _safe_sample(Data(*columns), origin)
-        ground = Ground.of(jax.tree.map(lambda leaf: leaf[None], frozen(sample)), plan.degree)
+        sample = clean(Data(*columns), origin)
+        ground = Ground.of(jax.tree.map(lambda leaf: leaf[None], sample), plan.degree)
         if plan.count is None:
             return _averaged(sample, ground, origin, plan)
         basis = _basis(ground, ground.best_knots(plan.count), origin)
         return _least_squares(sample, basis, plan.count)
 
-    origin, data = common_precision((origin, data))
+    origin, data = _without_derivatives(common_precision((origin, data)))
     points = max(data.y.shape[-1], 8 * (plan.room(data.y.shape[-1]) + 8) ** 2)
     return map_in_groups(one, points, (origin, origin.high.shape), *data.arguments())
 
 
 @partial(jax.jit, static_argnames="plan")
 def _fit_together(origin: Origin, data: Data, plan: _Plan) -> Fit:
-    origin, data = common_precision((origin, data))
-    samples = map_batch(lambda *columns: _safe_sample(Data(*columns), origin), *data.arguments())
+    origin, data = _without_derivatives(common_precision((origin, data)))
+    samples = map_batch(lambda *columns: clean(Data(*columns), origin), *data.arguments())
     batch, size = samples.n.shape, data.y.shape[-1]
     rows = jax.tree.map(
         lambda leaf: leaf.reshape(math.prod(batch), *leaf.shape[len(batch) :]), samples
     )
-    ground = Ground.of(frozen(rows), plan.degree)
+    ground = Ground.of(rows, plan.degree)
     if plan.count is None:
         most = plan.most_knots(rows.n.max())
         visits, goal = ground.explore(min(plan.room(size), size), most, averaging.PER_KNOT)
-        knots, count, _ = jax.tree.map(lambda leaf: leaf[goal.score(visits).argmin()], visits)
+        knots, count, *_ = jax.tree.map(lambda leaf: leaf[goal.score(visits).argmin()], visits)
     else:
         knots, count = ground.best_knots(plan.count), jnp.int32(plan.count)
     basis, count = _basis(ground, knots, origin), count.astype(knots.dtype)
@@ -164,9 +159,17 @@ def _fit_together(origin: Origin, data: Data, plan: _Plan) -> Fit:
     return map_in_groups(one, points, (samples, batch), (basis, ()), (count, ()), (each, ()))
 
 
-def _safe_sample(data: Data, origin: Origin) -> Sample:
-    sample = clean(data, origin)
-    return frozen_unless(sample.status == 0, sample)
+@jax.custom_jvp
+def _without_derivatives(tree: Any) -> Any:
+    return tree
+
+
+@_without_derivatives.defjvp
+def _refuse(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "free_knot_spline is a search, and has no derivative in its data. Give it "
+        "jax.lax.stop_gradient of them, then differentiate a fit on the basis that it found."
+    )
 
 
 def _basis(ground: Ground, knots: Array, origin: Origin) -> Basis:
@@ -181,37 +184,22 @@ def _least_squares(sample: Sample, basis: Basis, for_knots: Array | int) -> Fit:
     unpenalized = jnp.full_like(sample.n, -jnp.inf)
     coef, covariance_root, summary = solver.solve(unpenalized)
     df = jnp.minimum(summary.df + for_knots, jnp.maximum(sample.n, summary.df))
-    member = Member(basis, coef, covariance_root, df, summary.rss)
-    return _assemble(member, sample, solver.system.unbounded_variance(unpenalized))
+    estimate = Estimate(coef, covariance_root, df, summary.rss)
+    return _assemble(basis, estimate, sample, solver.system.unbounded_variance(unpenalized))
 
 
 def _averaged(sample: Sample, ground: Ground, origin: Origin, plan: _Plan) -> Fit:
-    size = sample.y.size
-    even = ground.quantile_knots(_smoother_knots(sample.n), int(_smoother_knots(size, np)))
-    smooth = averaging.smoothers(_basis(ground, even, origin), sample)
-    pilot = frozen(smooth[-1])
-    ground = ground.with_noise(pilot.rss / jnp.maximum(sample.n - pilot.df, 1))
-    visits, goal = ground.explore(plan.room(size), plan.most_knots(sample.n), averaging.PER_KNOT)
-    sets = averaging.best_distinct(visits, goal)
-
-    def on_set(knots_and_count: tuple[Array, Array]) -> Member:
-        basis, stiffness = _basis(ground, knots_and_count[0], origin), ground.curves.stiffness[0]
-        return averaging.on_knot_set(basis, knots_and_count[1], sample, stiffness)
-
-    free = jax.lax.map(on_set, (sets.knots, sets.count))
-    members = smooth + [jax.tree.map(lambda leaf, i=i: leaf[i], free) for i in range(len(sets.rss))]
-    weights = averaging.weigh(frozen(smooth), sets, goal)
-    interior = jnp.concatenate([smooth[0].basis.offsets[1:-1], free.basis.offsets[:, 1:-1].ravel()])
-    mean = averaging.average(members, weights, interior)
-    residuals = sample.y - evaluate(mean.basis._curve(mean.coef), sample.x)
+    found = averaging.average(ground, plan.room(sample.y.size), plan.most_knots(sample.n))
+    basis = _basis(ground, found.knots, origin)
+    residuals = sample.y - evaluate(basis._curve(found.estimate.coef), sample.x)
     rss = (sample.weights.astype(residuals.dtype) * residuals**2).sum()
-    count, share = sets.count[0].astype(rss.dtype), weights[len(smooth) :].sum()
-    fit = _assemble(mean._replace(rss=rss), sample, jnp.full_like(rss, jnp.inf))
-    return fit._replace(selection=KnotChoice(members[len(smooth)].basis, count, share))
+    fit = _assemble(basis, found.estimate._replace(rss=rss), sample, jnp.full_like(rss, jnp.inf))
+    best = _basis(ground, found.best.knots, origin)
+    return fit._replace(selection=KnotChoice(best, found.best.count.astype(rss.dtype), found.share))
 
 
-def _assemble(member: Member, sample: Sample, unbounded_variance: Array) -> Fit:
-    basis, coef, covariance_root, df, rss = member
+def _assemble(basis: Basis, estimate: Estimate, sample: Sample, unbounded_variance: Array) -> Fit:
+    coef, covariance_root, df, rss = estimate
     coef, n, infinite = coef * sample.units.y_scale, sample.n, jnp.full_like(df, jnp.inf)
     status = first_fault(
         (sample.status != 0, sample.status), (~jnp.isfinite(coef).all(), Status.NOT_FINITE)

@@ -15,9 +15,10 @@ from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import scatter_rows
 from jaxspline.fitting.default_basis import bsplines_on
 from jaxspline.solvers import dense, local_fits
+from jaxspline.solvers.adaptive import Estimate
 from jaxspline.solvers.local_fits import Observations
 from jaxspline.solvers.on_basis import Layout
-from jaxspline.support.arrays import divide, einsum, epsilon, matmul
+from jaxspline.support.arrays import divide, epsilon, matmul
 from jaxspline.support.batching import first_row
 from jaxspline.support.origin import Origin
 
@@ -30,6 +31,10 @@ class Curves(NamedTuple):
     weights: Array
     # The weight of each squared difference of coefficients, which tames spans with few points.
     stiffness: Array
+
+    def observations(self) -> Observations:
+        one = jnp.ones_like(self.stiffness)
+        return Observations(self.x, self.y, self.weights, 0 * one, one)
 
     def ridge(self, size: int) -> Array:
         steps = jnp.asarray(np.diff(np.eye(size), axis=0), self.x.dtype)
@@ -45,6 +50,8 @@ class Landscape(NamedTuple):
     curvature: Array
     # How much it rises without each knot.
     worth: Array
+    # Of a single curve.
+    estimate: Estimate
 
 
 def unit_basis(knots: Array, degree: int) -> Basis:
@@ -54,17 +61,22 @@ def unit_basis(knots: Array, degree: int) -> Basis:
     )
 
 
+def unknown(knots: Array, degree: int) -> Landscape:
+    zeros, coef = jnp.zeros_like(knots), jnp.zeros_like(knots, shape=knots.size + degree + 1)
+    estimate = Estimate(coef, jnp.diag(coef), zeros[0], zeros[0])
+    return Landscape(zeros[0] + jnp.inf, zeros, jnp.diag(zeros), zeros, estimate)
+
+
 def survey(curves: Curves, knots: Array, degree: int) -> Landscape:
     basis = unit_basis(knots, degree)
     if len(curves.x) == 1:
         return _survey_one(basis, first_row(curves))
     each = jax.vmap(_survey_one, (None, 0))(basis, curves)
-    return Landscape(*(part.sum(axis=0) for part in each))
+    return Landscape(*(part.sum(axis=0) for part in each[:-1]), first_row(each.estimate))
 
 
 def _survey_one(basis: Basis, curve: Curves) -> Landscape:
-    one = jnp.ones_like(curve.stiffness)
-    layout = Layout.of(basis, Observations(curve.x, curve.y, curve.weights, 0 * one, one))
+    layout = Layout.of(basis, curve.observations())
     centres, live, sums = layout.centres, layout.live, first_row(layout.sums)
     rows = local_fits.to_rows(sums, centres)
 
@@ -95,9 +107,10 @@ def _survey_one(basis: Basis, curve: Curves) -> Landscape:
     colours = jnp.asarray(knot % reach == np.arange(reach)[:, None], coef.dtype)
     changes = at_data(jax.vmap(moved, out_axes=1)(colours))[:, :, knot % reach]
     near = abs(2 * (knot - np.arange(len(changes))[:, None]) + 1) < reach
-    jacobian = jnp.where(near[:, None], changes, 0).reshape(-1, knot.size)
-    jacobian = jnp.pad(jacobian, ((0, size - 1), (0, 0)))
-    jacobian -= matmul(q, matmul(q.T, jacobian))
+    # A row for each knot, since XLA is slow to multiply by a transpose from the left.
+    jacobian = jnp.where(near.T[..., None], jnp.moveaxis(changes, 2, 0), 0).reshape(knot.size, -1)
+    jacobian = jnp.pad(jacobian, ((0, 0), (0, size - 1)))
+    jacobian -= matmul(matmul(jacobian, q), q.T)
 
     # Dropping a knot forbids the jump in the highest derivative there.
     widths = centres.frame.scale[1:-1, None]
@@ -110,9 +123,9 @@ def _survey_one(basis: Basis, curve: Curves) -> Landscape:
     jumps = after * tops[1:] - before * tops[:-1]
     jumps = matmul(divide(jumps, abs(jumps).max(axis=1, keepdims=True)), inverse)
     worth = divide(matmul(jumps, projected) ** 2, (jumps**2).sum(axis=1))
-    return Landscape(
-        rss, -matmul(residual, jacobian), einsum("ij,ik->jk", jacobian, jacobian), worth
-    )
+    df, ridged = (q[: len(design)] ** 2).sum(), (residual[len(design) :] ** 2).sum()
+    slope, curvature = -matmul(jacobian, residual), matmul(jacobian, jacobian.T)
+    return Landscape(rss, slope, curvature, worth, Estimate(coef, inverse, df, rss - ridged))
 
 
 def tidy(knots: Array, count: Array) -> Array:
@@ -152,9 +165,8 @@ def descend(
         steps_left = jnp.where(settled | (damping > 1e4) | (count == 0), 0, state.steps_left - 1)
         return _Descent(knots, here, trial, damping, steps_left)
 
-    zeros, start = jnp.zeros_like(start), tidy(start, count)
-    unknown = Landscape(zeros[0] + jnp.inf, zeros, jnp.diag(zeros), zeros)
-    state = _Descent(start, unknown, start, zeros[0] + 0.1, steps)
+    start = tidy(start, count)
+    state = _Descent(start, unknown(start, degree), start, jnp.full_like(start[0], 0.1), steps)
     return lax.while_loop(lambda state: state.steps_left > 0, step, state)[:2]
 
 

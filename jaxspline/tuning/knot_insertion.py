@@ -70,13 +70,15 @@ def _new_bsplines(knots: Array, places: Array, x: Array, degree: int) -> Array:
 def _gains(bins: Curves, knots: Array, places: Array, degree: int) -> Array:
     """How much the residual sum falls with one more knot at each place."""
     basis, root = unit_basis(knots, degree), jnp.sqrt(bins.weights)[:, None]
-    design = root * scatter_rows(*basis._live_at(bins.x, 0), basis.size)
+    # In rows, since XLA is slow to multiply by a transpose from the left.
+    design = (root * scatter_rows(*basis._live_at(bins.x, 0), basis.size)).T
     ridge = bins.ridge(basis.size)
-    gram = matmul(design.T, design) + matmul(ridge.T, ridge)
+    gram = matmul(design, design.T) + matmul(ridge.T, ridge)
     whitener = dense.inverse_root(gram + 32 * epsilon(gram) * jnp.diag(jnp.diagonal(gram)))
     new, residual = root * _new_bsplines(knots, places, bins.x, degree), root[:, 0] * bins.y
+    orthonormal = matmul(whitener.T, design)
     for _ in range(2):  # the second pass removes what the Gram matrix's rounding left
-        residual -= matmul(design, matmul(whitener, matmul(matmul(residual, design), whitener)))
+        residual -= matmul(matmul(orthonormal, residual), orthonormal)
     whole = (new**2).sum(axis=0)
-    novel = whole - (matmul(whitener.T, matmul(design.T, new)) ** 2).sum(axis=0)
+    novel = whole - (matmul(orthonormal, new) ** 2).sum(axis=0)
     return divide(matmul(residual, new) ** 2, jnp.maximum(novel, 0) + 100 * epsilon(gram) * whole)

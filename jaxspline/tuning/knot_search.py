@@ -9,9 +9,10 @@ from jax import Array, lax
 
 from jaxspline.bases.knots import quantiles
 from jaxspline.fitting.data import Sample
+from jaxspline.solvers.adaptive import Estimate
 from jaxspline.solvers.penalized import log_geometric_mean
 from jaxspline.support.arrays import divide, epsilon, only_if
-from jaxspline.tuning.knot_descent import Curves, descend
+from jaxspline.tuning.knot_descent import Curves, descend, unknown
 from jaxspline.tuning.knot_insertion import BINS, best_place, binned
 
 MAX_KNOTS, MAX_DEGREE = 200, 5
@@ -28,6 +29,7 @@ class Visits(NamedTuple):
     knots: Array
     count: Array
     rss: Array
+    estimate: Estimate
 
 
 class Goal(NamedTuple):
@@ -151,7 +153,7 @@ def _search(ground: Ground, goal: Goal, room: int, rounds: int, effort: int) -> 
 
     def make_move(walk: _Walk, move: Array, turn: Array, dropped: Array) -> _Walk:
         adds, drops = (move == CLIMB) | (move == ADD), (move == PRUNE) | (move == DROP)
-        knots, count, _ = _either((move == RELOCATE) | (move == POLISH), walk.best, walk.here)
+        knots, count, *_ = _either((move == RELOCATE) | (move == POLISH), walk.best, walk.here)
         weakest = jnp.where(slot < count, jnp.nan_to_num(walk.worth), jnp.inf).argmin()
         dropped = jnp.minimum(jnp.where(drops, 1, dropped), count)
         first = jnp.where(
@@ -165,7 +167,7 @@ def _search(ground: Ground, goal: Goal, room: int, rounds: int, effort: int) -> 
         # In log-likelihood. Long data leave a relative gain of no account well before that.
         tolerance = jnp.where(move == POLISH, 0.01, 1.0) / effort / jnp.minimum(goal.n, 5000)
         knots, found = descend(curves, knots, count, degree, steps.astype(jnp.int32), tolerance)
-        here = Visits(knots, count, found.rss)
+        here = Visits(knots, count, found.rss, found.estimate)
         return _Walk(
             here, found.worth, _either(goal.score(here) <= goal.score(walk.best), here, walk.best)
         )
@@ -180,7 +182,7 @@ def _search(ground: Ground, goal: Goal, room: int, rounds: int, effort: int) -> 
         return walk, walk.here._replace(rss=jnp.where(wanted, walk.here.rss, jnp.inf))
 
     ones = jnp.ones(room, sites.dtype)
-    start = Visits(ones, jnp.int32(0), ones[0] * jnp.inf)
+    start = Visits(ones, jnp.int32(0), ones[0] * jnp.inf, unknown(ones, degree).estimate)
     return lax.scan(step, _Walk(start, ones, start), _script(room, rounds))[1]
 
 
