@@ -7,10 +7,10 @@ import sys
 
 import jax
 
-from benchmarks import batches, gpu, on_basis, smoothing, textbook
+from benchmarks import batches, free_knots, gpu, on_basis, smoothing, textbook
 from benchmarks.harness import measure
 
-USUAL = {**on_basis.CASES, **smoothing.CASES, **textbook.CASES, **batches.CASES}
+USUAL = {**on_basis.CASES, **smoothing.CASES, **textbook.CASES, **batches.CASES, **free_knots.CASES}
 CASES = {**USUAL, **batches.LARGE_CASES, **gpu.LARGE_CASES}
 
 

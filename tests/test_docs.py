@@ -74,3 +74,11 @@ def test_the_fertility_example(tmp_path):
     for row in np.flatnonzero(counts):
         close(values[row], js.smoothing_spline(years, births[row])(years), 1e-3)
     assert (tmp_path / "fertility.png").exists()
+
+
+def test_the_learned_knots_example(tmp_path):
+    even, quantile, *learned = runpy.run_path(str(ROOT / "examples/learned_knots.py"))[
+        "errors"
+    ].values()
+    assert max(learned) < 0.165 < 0.2 < min(even, quantile)
+    assert (tmp_path / "learned_knots.png").exists()

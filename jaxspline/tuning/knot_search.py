@@ -105,12 +105,12 @@ class Ground(NamedTuple):
         floor = n * self.curves.stiffness.min() * epsilon(n) ** 0.5
         return Goal(n, floor, charge + jnp.zeros_like(n), fewest, most)
 
-    def best_knots(self, count: int) -> Array:
+    def best_knots(self, count: int, *, thorough: bool = True) -> Array:
         """The least-squares knots."""
         if not count:
             return self.sites[:0]
         goal = self._goal(0.0, jnp.int32(count), jnp.int32(count))
-        visits = _search(self, goal, count + 2, rounds=2 * count + 4, effort=15)
+        visits = _search(self, goal, count + 2, rounds=2 * count + 4 if thorough else 4, effort=15)
         return visits.knots[goal.score(visits).argmin(), :count]
 
     def explore(self, room: int, most: Array, charge: float) -> tuple[Visits, Goal]:

@@ -127,8 +127,14 @@ class Task(Pytree):
         )
         return Task(model, data, smoothness, held_out, loss, columns.on_host)
 
-    def map(self, function: Callable[..., Any], *arguments: Argument, share: bool = False) -> Any:
-        """`function(problem, *arguments)` for each curve. `share` is as in `map_curves`."""
+    def map(
+        self,
+        function: Callable[..., Any],
+        *arguments: Argument,
+        share: bool = False,
+        closed: bool = True,
+    ) -> Any:
+        """`function(problem, *arguments)` for each curve. The options are as in `map_curves`."""
         task = common_precision(self)
 
         def one(data: Data, model: Model, smoothness: Smoothness, *rest: Any) -> Any:
@@ -146,7 +152,11 @@ class Task(Pytree):
             return function(Problem(*inputs, data, log_unit, status, *options), *extra)
 
         others = [*arguments, *task.validation.arguments()]
-        options: Any = {"copies": task.validation.count, "share": share, "closed": not task.loss}
+        options: Any = {
+            "copies": task.validation.count,
+            "share": share,
+            "closed": closed and not task.loss,
+        }
         return map_curves(one, task.model, task.data, task.smoothness, *others, **options)
 
 
@@ -174,7 +184,15 @@ class Problem(NamedTuple):
         return model.trial(self.sample, self.held_out, self.folds)
 
     def score(self, prediction: Array) -> Array:
-        """The mean loss. The squared error is in the solver's units until `in_user_units`."""
+        return self.mean(self.losses(prediction))
+
+    def mean(self, values: Array) -> Array:
+        """Over the held-out points."""
+        weights = self.held_out.weights.astype(values.dtype)
+        return divide((weights * values).sum(), weights.sum())
+
+    def losses(self, prediction: Array) -> Array:
+        """Of the held-out points. The squared error is in the solver's units until `in_user_units`."""
         y, weights, units = self.held_out.y, self.held_out.weights, self.sample.units
         present = weights.astype(bool)
         if self.loss is None:
@@ -188,8 +206,7 @@ class Problem(NamedTuple):
                     f"loss must give one value a point, shape {y.shape}, found shape "
                     f"{jnp.shape(losses)}. Leave the averaging to us."
                 )
-        weights = weights.astype(y.dtype)
-        return divide((weights * losses.astype(y.dtype)).sum(), weights.sum())
+        return losses.astype(y.dtype)
 
     def in_user_units(self, score: Array) -> Array:
         scale = self.sample.units.y_scale

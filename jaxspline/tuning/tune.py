@@ -6,27 +6,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxspline.bases.basis import Basis
-from jaxspline.bases.knots import spread
 from jaxspline.bases.penalties import Penalty
 from jaxspline.fitting.fit import Fit, exponential, raise_if_failed
 from jaxspline.fitting.smoothness import Smoothness
-from jaxspline.support.arrays import nan_unless
+from jaxspline.support.arrays import is_traced, nan_unless
 from jaxspline.support.checks import one_of, whole_number
 from jaxspline.support.host import ArrayLike
 from jaxspline.support.indexing import Batched
 from jaxspline.support.origin import Origin
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
+from jaxspline.tuning.descent import Descent, Start, State
 from jaxspline.tuning.loss import Loss, Problem, Task, least
 
-# One step of the optimiser moves log lam this many times as far as a log gap between knots.
-LAM_STRIDE = 3.0
-# No gap shrinks below this fraction of what it was at the start.
-LEAST_GAP = 1e-3
-STARTING_GRID = 48
+# A progress bar moves in this many strides.
+STRIDES = 20
 
 
 class History(Pytree):
@@ -82,11 +79,15 @@ def tune(
     key: Array | None = None,
     penalty: str = "derivative",
     order: int = 2,
+    objective: Callable[[Fit], Array] | None = None,
+    progress: bool = False,
 ) -> Tuned:
     """Learn lam, the interior knots or both by gradient descent on `validation_loss`.
 
     The descent is one compiled loop on unit-free parameters. The knots stay in order, the ends
-    stay put and a repeated knot stays repeated.
+    stay put and a repeated knot stays repeated. After the first step they jump to where
+    `free_knot_spline`'s search puts them, if that is clearly better on the held-out points. A
+    prior keeps them from following a few such points.
 
     Args:
         x, y, basis, weights, validation, loss, key, penalty, order: as in `validation_loss`.
@@ -95,6 +96,9 @@ def tune(
         learn: ("lam",), ("knots",) or both. None learns all that there is.
         optimizer: any optax optimiser. By default, Adam with a decaying step.
         steps: the number of steps.
+        objective: `objective(fit)` is a number to minimise in place of the held-out loss, such as
+            the loss of a model that uses the curve. The fit is to all of x and y.
+        progress: whether to show a progress bar. There is none under `jit` or `vmap`.
 
     >>> x = np.linspace(-1, 1, 200)
     >>> basis = js.BSplineBasis([-1, 0.4, 1], degree=1)
@@ -113,99 +117,86 @@ def tune(
         raise ValueError('learn is empty. Give ("lam",), ("knots",) or both.')
     if optimizer is not None and not all(hasattr(optimizer, name) for name in ("init", "update")):
         raise TypeError(f"optimizer must be like optax.adam(0.05), found {optimizer!r}.")
+    if objective is not None:
+        if not callable(objective):
+            raise TypeError(f"objective must be a function of a fit, found {objective!r}.")
+        if (
+            loss is not None
+            or key is not None
+            or not (isinstance(validation, int) and validation == 5)
+        ):
+            raise ValueError("objective replaces the held-out loss: drop loss, validation and key.")
+        validation = (x, y, weights)  # never scored
     task = Task.read(x, y, basis, lam, weights, validation, loss, penalty, order, key)
     if "lam" in learned and basis is not None:  # it may start from zero, but will not stay there
         Penalty.checked(penalty, order, basis)
     from_grid = lam is None and "lam" in learned
-    tuned = _tune_batch(task, learned, from_grid, optimizer, whole_number(steps, "steps", 1))
+    descent = Descent(learned, from_grid, optimizer, whole_number(steps, "steps", 1), objective)
+    tuned = (_with_progress if progress and not is_traced(task) else _in_one_go)(task, descent)
     raise_if_failed(tuned.fit.code, task.on_host)
     return tuned
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _tune_batch(
-    task: Task, learned: frozenset[str], from_grid: bool, optimizer: Any, steps: int
-) -> Tuned:
-    return task.map(lambda problem: _tune(problem, learned, from_grid, optimizer, steps))
+def _map(task: Task, descent: Descent, function: Callable[..., Any], *arguments: Any) -> Any:
+    return task.map(function, *arguments, closed=descent.objective is None)
 
 
-def _tune(
-    problem: Problem, learned: frozenset[str], from_grid: bool, optimizer: Any, steps: int
-) -> Tuned:
-    model, smoothness, first_trial = problem.model, problem.smoothness, problem.trial(problem.model)
-    if from_grid:
-        grid = jnp.linspace(first_trial.lowest, first_trial.highest, STARTING_GRID)
-        start = grid[least(lax.map(lambda at: problem.score(first_trial.predict(at)), grid))]
-    elif smoothness.given:
-        start = smoothness.given_to_solver(problem.log_unit)
-    else:
-        start = model.fit(problem.data, smoothness, problem.status).log_lam - problem.log_unit
-        start = jnp.where(jnp.isnan(start), 0, start)
-    if "lam" in learned:  # at 0 and inf there is no slope to follow
-        start = jnp.nan_to_num(start, neginf=first_trial.lowest, posinf=first_trial.highest)
+@partial(jax.jit, static_argnames="descent")
+def _in_one_go(task: Task, descent: Descent) -> Tuned:
+    def one(problem: Problem) -> Tuned:
+        return _finish(
+            descent, problem, *descent.advance(problem, descent.begin(problem), descent.steps)
+        )
 
-    def objective(moves: dict[str, Array]) -> tuple[Array, tuple[Array, Array]]:
-        log_lam, knots, trial = start + LAM_STRIDE * moves.get("lam", 0), model.knots, first_trial
-        if "knots" in moves:
-            knots = _move_knots(knots, moves["knots"])
-            trial = problem.trial(model.with_knots(knots))
-        return problem.score(trial.predict(log_lam)), (log_lam, knots)
+    return _map(task, descent, one)
 
-    still = {"lam": jnp.zeros_like(start), "knots": jnp.zeros_like(model.knots[1:])}
-    moves = {name: still[name] for name in learned}
-    scores, (log_lams, offsets) = descend(objective, moves, optimizer, steps)
 
+def _with_progress(task: Task, descent: Descent) -> Tuned:
+    """The same descent, a stride at a time."""
+    from tqdm.auto import tqdm  # slow to import, and needed only here
+
+    stride, paths = -(-descent.steps // STRIDES), []
+    with tqdm(total=descent.steps, unit="step") as bar:
+        state = _begin(task, descent)
+        for done in range(0, descent.steps, stride):
+            state, path = jax.block_until_ready(_advance(task, descent, stride, state))
+            paths.append(path)
+            bar.update(min(stride, descent.steps - done))
+    return _finish_strides(task, descent, state, paths)
+
+
+@partial(jax.jit, static_argnames="descent")
+def _begin(task: Task, descent: Descent) -> State:
+    return _map(task, descent, descent.begin)
+
+
+@partial(jax.jit, static_argnames=("descent", "steps"))
+def _advance(task: Task, descent: Descent, steps: int, state: State) -> tuple[State, Start]:
+    advance = partial(descent.advance, steps=steps)
+    return _map(task, descent, advance, (state, state.searched.shape))
+
+
+@partial(jax.jit, static_argnames="descent")
+def _finish_strides(task: Task, descent: Descent, state: State, paths: list[Start]) -> Tuned:
+    def one(problem: Problem, state: State, paths: list[Start]) -> Tuned:
+        path = jax.tree.map(lambda *parts: jnp.concatenate(parts)[: descent.steps], *paths)
+        return _finish(descent, problem, state, path)
+
+    return _map(task, descent, one, (state, state.searched.shape), (paths, state.searched.shape))
+
+
+def _finish(descent: Descent, problem: Problem, state: State, path: Start) -> Tuned:
+    def from_given(given: Array, steps: Array) -> Array:
+        return jnp.where(state.searched, jnp.concatenate([given[None], steps[:-1]]), steps)
+
+    scores, log_lams, offsets = map(from_given, state.given, path)
     best, log_lams = least(scores), log_lams + problem.log_unit
     status = first_fault(
         (problem.status != 0, problem.status), (~jnp.isfinite(scores[best]), Status.BAD_LOSS)
     )
-    fit = model.with_knots(offsets[best]).fit(
+    fit = problem.model.with_knots(offsets[best]).fit(
         problem.data, Smoothness("log_lam", log_lams[best]), status
     )
-    path = nan_unless(status == 0, (problem.in_user_units(scores), log_lams, offsets))
-    return Tuned(fit, path[0][best], History(*path, model.origin))
-
-
-def _move_knots(knots: Array, moves: Array) -> Array:
-    """Stretch each gap by `exp(move)`, within the same ends."""
-    gaps = jnp.diff(knots) / (knots[-1] - knots[0])
-    shares = (1 - LEAST_GAP) * jax.nn.softmax(jnp.log(gaps) + moves) + LEAST_GAP * gaps
-    moved = spread(knots[0], knots[-1], jnp.pad(jnp.cumsum(shares), (1, 0)))
-    # Each knot copies the first of its repeats, which rounding might otherwise part.
-    moved = moved[jnp.searchsorted(knots, knots, method="compare_all")]
-    return jnp.where(knots == knots[-1], knots, moved)
-
-
-def descend(
-    objective: Callable[[Any], tuple[Array, Any]], start: Any, optimizer: Any, steps: int
-) -> tuple[Array, Any]:
-    """The objective's value and auxiliary output at each step of an optax descent."""
-    import optax  # takes a tenth of a second, and only tuning needs it
-
-    if optimizer is None:
-        # A short memory keeps the steps long as a valley flattens.
-        schedule = optax.cosine_decay_schedule(0.1, steps, alpha=0.01)
-        optimizer = optax.adam(schedule, b1=0.7, b2=0.8, eps=1e-12)
-    optimizer = optax.with_extra_args_support(optimizer)
-
-    def step(state: Any, first: Array) -> tuple[Any, tuple[Array, Any]]:
-        params, memory, unit = state
-        (value, extra), gradient = jax.value_and_grad(objective, has_aux=True)(params)
-        # The optimiser sees the loss as a multiple of the first, so that no unit matters.
-        unit = jnp.where(first & jnp.isfinite(value) & (value != 0), abs(value), unit)
-        gradient = jax.tree.map(
-            lambda part: jnp.where(jnp.isfinite(part), part / unit, 0), gradient
-        )
-        with jax.numpy_dtype_promotion("standard"):  # optax mixes integers and floats
-            updates, memory = optimizer.update(
-                gradient,
-                memory,
-                params,
-                value=value / unit,
-                grad=gradient,
-                value_fn=lambda params: objective(params)[0] / unit,
-            )
-        return (optax.apply_updates(params, updates), memory, unit), (value, extra)
-
-    unit = jnp.ones((), jax.tree.leaves(start)[0].dtype)
-    return lax.scan(step, (start, optimizer.init(start), unit), jnp.arange(steps) == 0)[1]
+    losses = scores if descent.objective else problem.in_user_units(scores)
+    history = nan_unless(status == 0, (losses, log_lams, offsets))
+    return Tuned(fit, history[0][best], History(*history, problem.model.origin))

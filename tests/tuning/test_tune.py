@@ -123,6 +123,31 @@ def test_every_basis_can_be_tuned(kind):
     assert tuned.loss < 0.99 * tuned.history.loss[0]
 
 
+def test_the_search_gives_a_better_start_and_noise_does_not():
+    basis, random = js.BSplineBasis(js.uniform_knots(0, 1, 4)), np.random.default_rng(0)
+    x, noise = np.linspace(0, 1, 100), 0.1 * random.normal(size=(9, 100))
+    truth = np.stack([np.sin(4 * x) + 2 * (x > 0.87), *8 * [np.sin(4 * x)]])
+    tuned = js.tune(x, truth + noise, basis, steps=30)
+    close(tuned.history.knots[:, 0], np.tile(basis.knots, (9, 1)), 1e-6)
+    assert abs(tuned[0].history.knots[1, 1:-1] - 0.87).max() < 0.1
+    even = js.penalized_spline(x, truth + noise, basis)
+    ours, theirs = (((np.asarray(fit(x)) - truth) ** 2).mean(axis=1) for fit in (tuned.fit, even))
+    assert ours[0] < theirs[0] / 3
+    assert ours[1:].mean() < 1.3 * theirs[1:].mean()
+
+
+def test_a_downstream_objective_with_progress(capsys, float64):
+    def objective(fit):
+        return (fit(0.25, deriv=1) - 0.3) ** 2 + (fit.df - 5) ** 2
+
+    tuned = js.tune(X, Y, objective=objective, steps=70, progress=True)
+    assert "70/70" in capsys.readouterr().err
+    close(tuned.loss, objective(tuned.fit), 1e-6)
+    grid = js.smoothing_spline(X, Y, lam=np.logspace(-5, 0, 300))
+    assert tuned.loss <= objective(grid).min()
+    close(tuned.history.loss, js.tune(X, Y, objective=objective, steps=70).history.loss, 1e-6)
+
+
 def test_any_optax_optimiser():
     tuned = js.tune(X, Y, lam=1e-2, optimizer=optax.lbfgs(), steps=15)
     close(tuned.loss, js.tune(X, Y).loss, 1e-4)
