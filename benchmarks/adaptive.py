@@ -37,8 +37,8 @@ KNOWN = {
         8,
     ),
 }
-# These had no part in setting the method's constants.
-FRESH = {
+# These were made up later, and three constants were then adjusted.
+LATER = {
     "plain sine": (sin, 0, 10, 300, 0.3, 40, 5),
     "fast sine": (lambda x: sin(40 * pi * x), 0, 1, 600, 0.3, 120, 5),
     "parabola": (lambda x: x**2, -1, 1, 120, 0.2, 40, 5),
@@ -49,6 +49,15 @@ FRESH = {
     "steps": (lambda x: sum(h * (x > at) for at, h in JUMPS.items()), 0, 1, 600, 0.5, 100, 8),
     "two waves": (lambda x: sin(3 * x) + 0.3 * sin(17 * x), 0, 2, 500, 0.25, 40, 5),
     "few points": (lambda x: sin(4 * x), 0, 1, 50, 0.2, 20, 3),
+}
+# These had no part in setting any constant.
+FRESH = {
+    "sine, 1.5 waves": (lambda x: sin(x + 1), 0, 3 * pi, 250, 0.4, 40, 5),
+    "sinc": (np.sinc, -4, 5, 300, 0.06, 40, 5),
+    "growth": (lambda x: exp(-4 * exp(-x)), 0, 10, 150, 0.05, 40, 5),
+    "cusp": (lambda x: sqrt(abs(x - 0.55)), 0, 1, 400, 0.05, 60, 5),
+    "sawtooth": (lambda x: (2.6 * x) % 1, 0, 1, 450, 0.12, 80, 8),
+    "burst": (lambda x: exp(-(x**2)) * sin(9 * x), -4, 3, 500, 0.15, 80, 8),
 }
 
 
@@ -72,12 +81,12 @@ def main() -> None:
     jax.config.update("jax_enable_x64", True)
     if not installed("Rscript"):
         sys.exit("skipped, Rscript is not installed")
-    print(f"{'':14}{'ours':>10}{'smooth.spline':>15}{'mgcv':>10}{'ratio':>7}")
-    for name, problem in {**KNOWN, **FRESH}.items():
+    print(f"{'':16}{'ours':>10}{'smooth.spline':>15}{'mgcv':>10}{'ratio':>7}")
+    for name, problem in {**KNOWN, **LATER, **FRESH}.items():
         (x, truth, y), theirs = draws(problem), errors_in_r(problem)
         ours = np.median(np.mean((np.asarray(js.free_knot_spline(x, y)(x)) - truth) ** 2, axis=1))
         print(
-            f"{name:14}{ours:10.3g}{theirs[0]:15.3g}{theirs[1]:10.3g}{ours / min(theirs):7.2f}",
+            f"{name:16}{ours:10.3g}{theirs[0]:15.3g}{theirs[1]:10.3g}{ours / min(theirs):7.2f}",
             flush=True,
         )
 

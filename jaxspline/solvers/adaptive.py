@@ -15,7 +15,7 @@ from jaxspline.solvers.penalized import System
 from jaxspline.support.arrays import divide, epsilon, frozen, matmul, root
 
 # Rounds with one lam for all rows, then with local ones.
-GLOBAL_ROUNDS, LOCAL_ROUNDS = 5, 13
+GLOBAL_ROUNDS, LOCAL_ROUNDS = 5, 22
 # A row's lam is set by its neighbours, within about this many degrees of freedom.
 WINDOW = 2.0
 

@@ -21,7 +21,7 @@ from jaxspline.tuning.knot_search import Goal, Ground, Visits
 
 # On the scale of n log(RSS): the charges for a free knot, for a smoother's degree of freedom and
 # for searching at all, and the difference that makes a weight e times smaller.
-PER_KNOT, PER_DF, FOR_SEARCHING, TEMPERATURE = 8.0, 4.0, 20.0, 8.0
+PER_KNOT, PER_DF, FOR_SEARCHING, TEMPERATURE = 8.0, 4.0, 24.0, 6.0
 KNOT_SETS = 3
 
 

@@ -110,7 +110,7 @@ class Ground(NamedTuple):
         if not count:
             return self.sites[:0]
         goal = self._goal(0.0, jnp.int32(count), jnp.int32(count))
-        visits = _search(self, goal, count + 2, rounds=2 * count + 4 if thorough else 4, effort=15)
+        visits = _search(self, goal, count + 2, rounds=2 * count + 4 if thorough else 4, effort=8)
         return visits.knots[goal.score(visits).argmin(), :count]
 
     def explore(self, room: int, most: Array, charge: float) -> tuple[Visits, Goal]:
@@ -163,7 +163,7 @@ def _search(ground: Ground, goal: Goal, room: int, rounds: int, effort: int) -> 
         knots = only_if(adds, lambda: with_new_knot(knots, count), knots)
         count += adds.astype(jnp.int32) - dropped
 
-        steps = jnp.where(move == POLISH, 3 * effort, jnp.where(count == goal.most, effort, 4))
+        steps = jnp.where(move == POLISH, effort**2, jnp.where(count == goal.most, effort, 4))
         # In log-likelihood. Long data leave a relative gain of no account well before that.
         tolerance = jnp.where(move == POLISH, 0.01, 1.0) / effort / jnp.minimum(goal.n, 5000)
         knots, found = descend(curves, knots, count, degree, steps.astype(jnp.int32), tolerance)

@@ -192,7 +192,7 @@ class Problem(NamedTuple):
         return divide((weights * values).sum(), weights.sum())
 
     def losses(self, prediction: Array) -> Array:
-        """Of the held-out points. The squared error is in the solver's units until `in_user_units`."""
+        """One a point. The squared error is in the solver's units until `in_user_units`."""
         y, weights, units = self.held_out.y, self.held_out.weights, self.sample.units
         present = weights.astype(bool)
         if self.loss is None:

@@ -8,7 +8,7 @@ from scipy.interpolate import make_lsq_spline
 from scipy.optimize import minimize
 
 import jaxspline as js
-from benchmarks.adaptive import FRESH, KNOWN, draws
+from benchmarks.adaptive import KNOWN, LATER, draws
 from tests.helpers import close
 
 HEAT = np.loadtxt(Path(__file__).parents[1] / "data/titanium.csv", delimiter=",", skiprows=1).T
@@ -85,7 +85,7 @@ def automatic(x, y):
 def test_it_beats_the_adaptive_smoothers():
     ratios = []
     for name in BEST_IN_R:
-        x, truth, rows = draws({**KNOWN, **FRESH}[name])
+        x, truth, rows = draws({**KNOWN, **LATER}[name])
         errors = [np.mean((automatic(x, y)[1] - truth) ** 2) for y in rows]
         ratios.append(np.median(errors) / BEST_IN_R[name])
     assert max(ratios) < 1.15
