@@ -7,10 +7,17 @@ import sys
 
 import jax
 
-from benchmarks import batches, free_knots, gpu, on_basis, smoothing, textbook
+from benchmarks import batches, free_knots, gpu, layers, on_basis, smoothing, textbook
 from benchmarks.harness import measure
 
-USUAL = {**on_basis.CASES, **smoothing.CASES, **textbook.CASES, **batches.CASES, **free_knots.CASES}
+USUAL = {
+    **on_basis.CASES,
+    **smoothing.CASES,
+    **textbook.CASES,
+    **batches.CASES,
+    **free_knots.CASES,
+    **layers.CASES,
+}
 CASES = {**USUAL, **batches.LARGE_CASES, **gpu.LARGE_CASES}
 
 

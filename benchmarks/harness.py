@@ -25,7 +25,7 @@ class Peer:
 
     Attributes:
         prepare: does what is not to be timed, and returns the work.
-        target: how many times faster we mean to be in float64.
+        target: how many times faster we mean to be.
         needs: the module or program without which it is skipped.
         answer: picks from the work's result the numbers to compare with ours.
     """
@@ -46,6 +46,7 @@ class Case:
     ours: Work
     peers: list[Peer] = field(default_factory=list)
     answer: Callable[[Any], Any] = lambda result: result
+    targets_in_float64: bool = True
     # In seconds, on an H100 in float32.
     goal: float | None = None
 
@@ -128,7 +129,7 @@ def measure(case: Case) -> Iterator[str]:
             yield f"{peer.name}: failed, {error}"
             continue
         line = f"{peer.name} {theirs * 1e3:.4g} ms: ratio {theirs / seconds:.3g}"
-        if peer.target and jax.config.read("jax_enable_x64"):
+        if peer.target and jax.config.read("jax_enable_x64") == case.targets_in_float64:
             verdict = "met" if theirs / seconds >= peer.target else "MISSED"
             line += f", target {peer.target:.3g} {verdict}"
         if peer.answer:

@@ -13,6 +13,7 @@ from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.interpolating import interpolating_spline
 from jaxspline.fitting.penalized import penalized_spline
 from jaxspline.fitting.smoothing import smoothing_spline
+from jaxspline.models.layers import SplineActivation, SplineLayer
 from jaxspline.polynomial.curve import PiecewisePolynomial
 from jaxspline.support.status import Status
 from jaxspline.tuning.free_knots import free_knot_spline
@@ -31,6 +32,8 @@ __all__ = [
     "PeriodicBasis",
     "PiecewisePolynomial",
     "Spline",
+    "SplineActivation",
+    "SplineLayer",
     "Status",
     "TruncatedPowerBasis",
     "Tuned",

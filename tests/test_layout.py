@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jaxspline as js
 
-FLOORS = ["support", "polynomial", "bases", "solvers", "fitting", "tuning", "batches"]
+FLOORS = ["support", "polynomial", "bases", "solvers", "fitting", "tuning", "batches", "models"]
 PACKAGE = Path(js.__file__).parent
 
 

@@ -22,6 +22,8 @@ from jaxspline.support.status import Status
 
 # A number of knots, or several: then each gets a row, padded with copies of the last knot.
 Count = int | tuple[int, ...]
+# Stretching leaves every gap at least this fraction of what it was.
+LEAST_GAP = 1e-3
 
 
 def uniform_knots(lo: ArrayLike, hi: ArrayLike, n_interior: int) -> Any:
@@ -122,6 +124,18 @@ def spread(lo: Any, hi: Any, fractions: Any, xp: Any = jnp) -> Any:
         return np.where(ok, np.minimum(np.maximum.accumulate(knots, axis=-1), hi), np.nan)
     ordered = jnp.minimum(lax.cummax(frozen(knots), axis=knots.ndim - 1), hi)
     return jnp.where(ok, with_value(ordered, knots), jnp.nan)
+
+
+def stretch_gaps(knots: Array, moves: Array) -> Array:
+    """Stretch each gap by `exp(move)`, within the same ends."""
+    gaps = jnp.diff(knots) / (knots[-1] - knots[0])
+    shares = (1 - LEAST_GAP) * jax.nn.softmax(
+        jnp.log(gaps) + jnp.nan_to_num(moves)
+    ) + LEAST_GAP * gaps
+    moved = spread(knots[0], knots[-1], jnp.pad(jnp.cumsum(shares), (1, 0)))
+    # Each knot copies the first of its repeats, which rounding might otherwise part.
+    moved = moved[jnp.searchsorted(knots, knots, method="compare_all")]
+    return jnp.where(knots == knots[-1], knots, moved)
 
 
 def _align(*arrays: Any) -> list[Any]:

@@ -50,10 +50,10 @@ def in_chunks(
     size = min(size, count)
 
     with tqdm(total=count, unit="row", disable=not progress) as bar:
-        done = 0
+        done, own = 0, out is None
         for start in overlapping_starts(count, size).tolist():
             result = function(*(np.asanyarray(array[start : start + size]) for array in arrays))
-            out = _checked_destination(out, result, size, count)
+            out = _destination(out, own, result, size, count)
             for whole, part in zip(*map(jax.tree.leaves, (out, result)), strict=True):
                 whole[done : start + size] = np.asarray(part)[done - start :]
             bar.update(start + size - done)
@@ -61,7 +61,7 @@ def in_chunks(
     return out
 
 
-def _checked_destination(out: Any, result: Any, size: int, count: int) -> Any:
+def _destination(out: Any, own: bool, result: Any, size: int, count: int) -> Any:
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(result)]
     if any(shape[:1] != (size,) for shape in shapes):
         raise ValueError(f"function must return a row for each of {size} rows, found {shapes}.")
@@ -71,6 +71,10 @@ def _checked_destination(out: Any, result: Any, size: int, count: int) -> Any:
     found = [tuple(leaf.shape) for leaf in jax.tree.leaves(out)]
     if found != needed:
         raise ValueError(f"out must have shapes {needed}, like the result; found {found}.")
+    if own:  # knots and lam come in float64 only where they need to
+        return jax.tree.map(
+            lambda a, b: a.astype(np.result_type(a, b.dtype), copy=False), out, result
+        )
     for whole, part in zip(*map(jax.tree.leaves, (out, result)), strict=True):
         if not np.can_cast(part.dtype, whole.dtype, "same_kind"):
             raise TypeError(f"out has dtype {whole.dtype}, which cannot hold {part.dtype}.")

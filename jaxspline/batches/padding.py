@@ -25,6 +25,9 @@ def pad_curves(rows: Iterable[ArrayLike]) -> Any:
         raise ValueError("there is no data: rows is empty, or each of its arrays is.")
     if len({column.dtype.kind == "M" for column in filled}) > 1:
         raise TypeError("rows holds both dates and plain numbers. Use one kind.")
+    if filled[0].dtype.kind == "M":  # in the coarsest unit, which reaches furthest
+        unit = min((column.dtype for column in filled), key=lambda unit: unit != "datetime64[us]")
+        filled = [column.astype(unit) for column in filled]
     masked = any(isinstance(column, np.ma.MaskedArray) for column in filled)
     values = (np.ma.concatenate if masked else np.concatenate)(filled)
     return _padded(values, np.array([column.size for column in columns]))

@@ -92,7 +92,8 @@ def near_identity(change: Array) -> tuple[Array, Array]:
 
     Only the derivatives are of interest, and they are right to every order.
     """
-    return jnp.eye(len(change), dtype=change.dtype), jnp.zeros((), change.dtype)
+    zero = jnp.sum(change, where=False)  # so that `vmap` batches this as it does the derivative
+    return jnp.eye(len(change), dtype=change.dtype) + zero, zero
 
 
 @near_identity.defjvp

@@ -1,6 +1,5 @@
 """A batch is indexed like an array of its curves."""
 
-from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
@@ -30,11 +29,9 @@ class Batched(Pytree):
         axes = np.indices(batch, np.int32, sparse=True)
         return self._select(tuple(xp.broadcast_to(axis, batch)[index] for axis in axes))
 
+    # There is no __iter__, for which pandas would take one curve for a list. Loops work without.
     def __len__(self) -> int:
         return self._batch_or_error()[0]
-
-    def __iter__(self) -> Iterator[Self]:
-        return map(self.__getitem__, range(len(self)))
 
     def __bool__(self) -> bool:
         return True

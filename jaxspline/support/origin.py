@@ -82,6 +82,12 @@ class Origin(Pytree):
                 origin = origin._replace(period_error=cast(np.nan_to_num(error), dtype))
         return origin, cast(rounded, dtype)
 
+    def checked(self, x: Values, name: str = "x") -> Values:
+        if isinstance(x, Host) and x.dated != self.dated and not np.isnan(x.value).all():
+            kinds = ("dates", "plain numbers") if x.dated else ("plain numbers", "dates")
+            raise TypeError(f"{name} holds {kinds[0]}, but the knots are {kinds[1]}. Use one kind.")
+        return x
+
     def locate(self, x: Values, dtype: np.dtype, name: str = "x", cycle: Any = None) -> Points:
         """Prepare positions for `offsets`, subtracting on the host whenever that is possible.
 
@@ -90,9 +96,7 @@ class Origin(Pytree):
             cycle: the knots of a curve that repeats. Many periods out, float32 would lose the
                 phase, so x is wrapped first.
         """
-        if isinstance(x, Host) and x.dated != self.dated and not np.isnan(x.value).all():
-            kinds = ("dates", "plain numbers") if x.dated else ("plain numbers", "dates")
-            raise TypeError(f"{name} holds {kinds[0]}, but the knots are {kinds[1]}. Use one kind.")
+        self.checked(x, name)
         batch = np.shape(self.high)
         if (
             not isinstance(x, Host)

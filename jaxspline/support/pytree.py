@@ -1,6 +1,7 @@
 """Immutable pytrees whose constructors may validate, since JAX never calls them."""
 
 import dataclasses
+import json
 from typing import Any, Self, dataclass_transform
 
 import jax
@@ -34,6 +35,12 @@ class Pytree:
             return cls._assemble(**dict(zip(fixed + leaves, (*options, *children), strict=True)))
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+        jax.export.register_pytree_node_serialization(
+            cls,
+            serialized_name=f"{cls.__module__}.{cls.__qualname__}",
+            serialize_auxdata=lambda options: json.dumps(options).encode(),
+            deserialize_auxdata=lambda text: tuple(json.loads(text)),
+        )
 
     def _set(self, **fields: Any) -> None:
         vars(self).update(fields)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspline.bases.knots import spread
+from jaxspline.bases.knots import spread, stretch_gaps
 from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import divide, frozen, root
@@ -18,24 +18,22 @@ from jaxspline.tuning.models import Trial
 
 # One step of the optimiser moves log lam this many times as far as a log gap between knots.
 LAM_STRIDE = 3.0
-# No gap shrinks below this fraction of what it was at the start.
-LEAST_GAP = 1e-3
 STARTING_GRID = 48
 # How far log gaps are expected to move, if the data show that knots matter, and if they do not.
 FREE, HELD = 2.0, 0.4
 
 
-class Start(NamedTuple):
+class Step(NamedTuple):
     score: Array
     log_lam: Array
     knots: Array
 
 
 class State(NamedTuple):
-    given: Start
+    given: Step
     # Whether the search found better knots than those given, and where the descent then starts.
     searched: Array
-    start: Start
+    start: Step
     # The weight of the prior on the log gaps' moves, in units of the score.
     restraint: Array
     moves: dict[str, Array]
@@ -54,7 +52,7 @@ class Descent(NamedTuple):
         if "knots" in self.learned and _can_search(problem):
             rivals = jnp.stack([knots, _searched_knots(problem)])
             both, losses = lax.map(functools.partial(self._start_at, problem), rivals)
-            given, found = (Start(*(part[i] for part in both)) for i in (0, 1))
+            given, found = (Step(*(part[i] for part in both)) for i in (0, 1))
             searched = (found.score < given.score) & (jnp.diff(knots) > 0).all()
             if losses is not None:
                 searched &= _is_significant(problem, losses[0] - losses[1])
@@ -74,7 +72,7 @@ class Descent(NamedTuple):
         moves = {name: still[name] for name in self.learned}
         return State(given, searched, start, restraint, moves, self._optimizer().init(moves))
 
-    def advance(self, problem: Problem, state: State, steps: int) -> tuple[State, Start]:
+    def advance(self, problem: Problem, state: State, steps: int) -> tuple[State, Step]:
         """The state after so many more steps, and the path to it."""
         import optax  # takes a tenth of a second, and only tuning needs it
 
@@ -83,16 +81,16 @@ class Descent(NamedTuple):
         unit = jnp.where(jnp.isfinite(start.score) & (start.score != 0), abs(start.score), 1)
         fixed = None if "knots" in self.learned else problem.trial(problem.model)
 
-        def penalized(moves: dict[str, Array]) -> tuple[Array, Start]:
+        def penalized(moves: dict[str, Array]) -> tuple[Array, Step]:
             log_lam, knots, prior = start.log_lam + LAM_STRIDE * moves.get("lam", 0), start.knots, 0
             if "knots" in moves:
-                knots = _move_knots(knots, moves["knots"])
+                knots = stretch_gaps(knots, moves["knots"])
                 prior = state.restraint * (moves["knots"] ** 2).sum()  # type: ignore[assignment]
             trial = fixed or problem.trial(problem.model.with_knots(knots))
             score = self._score(problem, trial, knots, log_lam)[0]
-            return (score + prior) / unit, Start(score, log_lam, knots)
+            return (score + prior) / unit, Step(score, log_lam, knots)
 
-        def step(state: State, _: None) -> tuple[State, Start]:
+        def step(state: State, _: None) -> tuple[State, Step]:
             (value, here), slope = jax.value_and_grad(penalized, has_aux=True)(state.moves)
             slope = jax.tree.map(lambda part: jnp.where(jnp.isfinite(part), part, 0), slope)
             with jax.numpy_dtype_promotion("standard"):  # optax mixes integers and floats
@@ -130,7 +128,7 @@ class Descent(NamedTuple):
             raise ValueError(f"objective must return one number, found shape {jnp.shape(value)}.")
         return jnp.asarray(value, log_lam.dtype), None
 
-    def _start_at(self, problem: Problem, knots: Array) -> tuple[Start, Any]:
+    def _start_at(self, problem: Problem, knots: Array) -> tuple[Step, Any]:
         model, smoothness = problem.model.with_knots(knots), problem.smoothness
         trial = problem.trial(model)
         if self.from_grid:
@@ -146,11 +144,11 @@ class Descent(NamedTuple):
         def keep_better(best: Any, log_lam: Array) -> tuple[Any, None]:
             score, losses = self._score(problem, trial, knots, log_lam)
             better = (least(jnp.stack([best[0].score, score])) == 1) | (log_lam == grid[0])
-            own = Start(score, log_lam, knots), losses
+            own = Step(score, log_lam, knots), losses
             return jax.tree.map(functools.partial(jnp.where, better), own, best), None
 
         blank = None if self.objective else jnp.zeros_like(problem.held_out.y)
-        return lax.scan(keep_better, (Start(grid[0], grid[0], knots), blank), grid)[0]
+        return lax.scan(keep_better, (Step(grid[0], grid[0], knots), blank), grid)[0]
 
 
 def _can_search(problem: Problem) -> bool:
@@ -183,13 +181,3 @@ def _is_significant(problem: Problem, gains: Array) -> Array:
     seen = problem.held_out.fold is not None
     needed = 1 + seen * (problem.model.knots.size - 2) / 2
     return problem.mean(gains) ** 2 > needed * _standard_error(problem, gains) ** 2
-
-
-def _move_knots(knots: Array, moves: Array) -> Array:
-    """Stretch each gap by `exp(move)`, within the same ends."""
-    gaps = jnp.diff(knots) / (knots[-1] - knots[0])
-    shares = (1 - LEAST_GAP) * jax.nn.softmax(jnp.log(gaps) + moves) + LEAST_GAP * gaps
-    moved = spread(knots[0], knots[-1], jnp.pad(jnp.cumsum(shares), (1, 0)))
-    # Each knot copies the first of its repeats, which rounding might otherwise part.
-    moved = moved[jnp.searchsorted(knots, knots, method="compare_all")]
-    return jnp.where(knots == knots[-1], knots, moved)

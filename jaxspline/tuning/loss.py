@@ -132,7 +132,7 @@ class Task(Pytree):
         function: Callable[..., Any],
         *arguments: Argument,
         share: bool = False,
-        closed: bool = True,
+        groupable: bool = True,
     ) -> Any:
         """`function(problem, *arguments)` for each curve. The options are as in `map_curves`."""
         task = common_precision(self)
@@ -155,7 +155,7 @@ class Task(Pytree):
         options: Any = {
             "copies": task.validation.count,
             "share": share,
-            "closed": closed and not task.loss,
+            "groupable": groupable and not task.loss,
         }
         return map_curves(one, task.model, task.data, task.smoothness, *others, **options)
 

@@ -19,7 +19,7 @@ from jaxspline.support.indexing import Batched
 from jaxspline.support.origin import Origin
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
-from jaxspline.tuning.descent import Descent, Start, State
+from jaxspline.tuning.descent import Descent, State, Step
 from jaxspline.tuning.loss import Loss, Problem, Task, least
 
 # A progress bar moves in this many strides.
@@ -138,7 +138,7 @@ def tune(
 
 
 def _map(task: Task, descent: Descent, function: Callable[..., Any], *arguments: Any) -> Any:
-    return task.map(function, *arguments, closed=descent.objective is None)
+    return task.map(function, *arguments, groupable=not (descent.objective or descent.optimizer))
 
 
 @partial(jax.jit, static_argnames="descent")
@@ -171,21 +171,21 @@ def _begin(task: Task, descent: Descent) -> State:
 
 
 @partial(jax.jit, static_argnames=("descent", "steps"))
-def _advance(task: Task, descent: Descent, steps: int, state: State) -> tuple[State, Start]:
+def _advance(task: Task, descent: Descent, steps: int, state: State) -> tuple[State, Step]:
     advance = partial(descent.advance, steps=steps)
     return _map(task, descent, advance, (state, state.searched.shape))
 
 
 @partial(jax.jit, static_argnames="descent")
-def _finish_strides(task: Task, descent: Descent, state: State, paths: list[Start]) -> Tuned:
-    def one(problem: Problem, state: State, paths: list[Start]) -> Tuned:
+def _finish_strides(task: Task, descent: Descent, state: State, paths: list[Step]) -> Tuned:
+    def one(problem: Problem, state: State, paths: list[Step]) -> Tuned:
         path = jax.tree.map(lambda *parts: jnp.concatenate(parts)[: descent.steps], *paths)
         return _finish(descent, problem, state, path)
 
     return _map(task, descent, one, (state, state.searched.shape), (paths, state.searched.shape))
 
 
-def _finish(descent: Descent, problem: Problem, state: State, path: Start) -> Tuned:
+def _finish(descent: Descent, problem: Problem, state: State, path: Step) -> Tuned:
     def from_given(given: Array, steps: Array) -> Array:
         return jnp.where(state.searched, jnp.concatenate([given[None], steps[:-1]]), steps)
 

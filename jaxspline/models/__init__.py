@@ -1,0 +1,1 @@
+"""Splines as parts of other models: layers, monotone maps and priors."""

@@ -1,0 +1,134 @@
+"""For each row of x, the sum over its inputs of a spline of each, for many outputs at once.
+
+Inputs lie on the last axis throughout, so that they fill the vector lanes.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxspline.bases.basis import Basis
+from jaxspline.bases.recursion import cox_de_boor, power_coefficients
+from jaxspline.polynomial import powers
+from jaxspline.polynomial.spans import Frame, coordinate, find_piece, wrap
+from jaxspline.support.arrays import einsum, frozen, matmul, stored
+
+# With at most this many outputs, each looks up its own polynomials. More share a dense design.
+NARROW = 2
+# The entries of a dense design that a CPU makes at a time.
+DESIGN_ENTRIES = 2**21
+
+
+def spline_sums(basis: Basis, even: bool, coef: Array, x: Array) -> Array:
+    """From finite x of shape (rows, inputs), and coef of shape (inputs, size, outputs)."""
+    if coef.shape[-1] <= NARROW:
+        return jnp.stack(
+            [splines(basis, even, own, x).sum(axis=1) for own in jnp.unstack(coef, axis=-1)], axis=1
+        )
+    x = _wrapped(basis, x)
+    if even:
+        coef, local = _as_cardinal(basis, coef), partial(_cardinal_values, basis)
+    else:
+        local = partial(_live_values, basis, *jax.vmap(_tables)(basis))
+        if basis.periodic:
+            coef = coef[:, np.arange(basis.size + basis.degree) % basis.size]
+    size = coef.shape[1]
+    flat = coef.swapaxes(0, 1).reshape(-1, coef.shape[-1])
+
+    def on_rows(x: Array) -> Array:
+        first, values = jax.tree.map(stored, local(x))
+        place = jnp.arange(size, dtype=first.dtype)[None, :, None] - first[:, None, :]
+        design = jnp.zeros((), x.dtype)
+        for step, value in enumerate(values):
+            design = jnp.where(place == step, value[:, None, :], design)
+        return matmul(design.reshape(len(x), -1), flat)
+
+    def in_chunks(x: Array) -> Array:
+        count = -(-len(x) * len(flat) // DESIGN_ENTRIES)
+        chunks = jnp.pad(x, ((0, -len(x) % count), (0, 0))).reshape(count, -1, x.shape[1])
+        return lax.collapse(lax.map(jax.checkpoint(on_rows), chunks), 0, 2)[: len(x)]
+
+    if len(x) * len(flat) <= 2 * DESIGN_ENTRIES:
+        return on_rows(x)
+    return lax.platform_dependent(x, cpu=in_chunks, default=on_rows)
+
+
+def splines(basis: Basis, even: bool, coef: Array, x: Array) -> Array:
+    """Each input's own spline, with coef of shape (inputs, size)."""
+
+    def one(basis: Basis, coef: Array, x: Array) -> Array:
+        frame, knots = basis._frame(), basis.offsets
+        piece = _even_piece(knots, x) if even else find_piece(knots, x)
+        table = basis._live(frame).combine(coef)
+        return powers.horner_by_piece(table, piece, coordinate(frame, piece, x))
+
+    return jax.vmap(one, (0, 0, 1), 1)(basis, coef, _wrapped(basis, x))
+
+
+def _even_piece(knots: Array, x: Array) -> Array:
+    spans = knots.size - 1
+    inside = jnp.clip(frozen((x - knots[0]) * (spans / (knots[-1] - knots[0]))), 0, spans - 1)
+    return jnp.where(
+        x < knots[0], 0, jnp.where(x > knots[-1], spans + 1, inside.astype(jnp.int32) + 1)
+    )
+
+
+def _wrapped(basis: Basis, x: Array) -> Array:
+    return jax.vmap(wrap, (0, 1), 1)(basis.offsets, x) if basis.periodic else x
+
+
+def _tables(basis: Basis) -> tuple[Frame, Any]:
+    frame = basis._frame()
+    return frame, basis._live(frame)
+
+
+def _live_values(basis: Basis, frames: Frame, lives: Any, x: Array) -> tuple[Array, list[Array]]:
+    """The first live function at each x, and the value of each live one."""
+
+    def one(knots: Array, frame: Frame, live: Any, x: Array) -> tuple[Array, list[Array]]:
+        piece = find_piece(knots, x)
+        t, tables = coordinate(frame, piece, x), jnp.unstack(live.polynomials, axis=1)
+        return live.first[piece], [powers.horner_by_piece(table, piece, t) for table in tables]
+
+    return jax.vmap(one, (0, 0, 0, 1), 1)(basis.offsets, frames, lives, x)
+
+
+def _as_cardinal(basis: Basis, coef: Array) -> Array:
+    """On even knots, coefficients for shifts of one B-spline, whose values need no table."""
+    degree, spans = basis.degree, basis.offsets.shape[-1] - 1
+    function = np.arange(spans + degree)
+    span = np.clip(function - degree // 2, 0, spans - 1)
+    inner = 2.0 * ((function - degree - span)[:, None] + np.arange(1, degree + 1)) - 1
+    blossom = jnp.asarray(power_coefficients(inner, degree + 1, np), coef.dtype)
+    # The change is the same for every input, and exact on whole-numbered knots.
+    unit = jax.tree.map(lambda leaf: leaf[0], basis)._replace(
+        offsets=np.arange(spans + 1.0, dtype=coef.dtype)
+    )
+    with jax.ensure_compile_time_eval():
+        tables = jax.jit(
+            lambda unit: _tables(unit)[1].combine(jnp.eye(basis.size, dtype=coef.dtype))
+        )(unit)
+        change = einsum("jp,jpk->jk", blossom, tables[span + 1])
+    return einsum("jk,iko->ijo", change, coef)
+
+
+def _cardinal_values(basis: Basis, x: Array) -> tuple[Array, list[Array]]:
+    degree, spans, rule = basis.degree, basis.offsets.shape[-1] - 1, basis.extrapolate
+    lo, hi = basis.offsets[None, :, 0], basis.offsets[None, :, -1]
+    u = (x - lo) * (spans / (hi - lo))
+    first = jnp.clip(jnp.floor(frozen(u)), 0, spans - 1)
+    inside = u if rule == "polynomial" else jnp.where(x < lo, 0, jnp.where(x > hi, spans, u))
+    with jax.ensure_compile_time_eval():
+        windows = jnp.arange(1 - degree, degree + 1, dtype=x.dtype)[None]
+        table = jax.jit(cox_de_boor)(windows, Frame(jnp.zeros(1, x.dtype), jnp.ones(1, x.dtype)))[0]
+    values = [powers.horner(row, inside - first) for row in table]
+    if rule == "linear":
+        slopes = (powers.horner(powers.differentiate(row, 1), inside - first) for row in table)
+        values = [value + slope * (u - inside) for value, slope in zip(values, slopes, strict=True)]
+    if rule == "zero":
+        values = [jnp.where((x < lo) | (x > hi), 0, value) for value in values]
+    return first.astype(jnp.int32), values
