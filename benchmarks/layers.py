@@ -1,6 +1,6 @@
 """A Kolmogorov-Arnold layer on a batch of 4,096, with every peer set to the same function.
 
-The backward pass gives the gradients in the coefficients and in x, and in the knots if we learn them.
+The backward pass gives the gradients in the coefficients, in x and in any learned knots.
 """
 
 from functools import partial

@@ -14,6 +14,8 @@ from jaxspline.fitting.interpolating import interpolating_spline
 from jaxspline.fitting.penalized import penalized_spline
 from jaxspline.fitting.smoothing import smoothing_spline
 from jaxspline.models.layers import SplineActivation, SplineLayer
+from jaxspline.models.monotone import MonotoneSpline
+from jaxspline.models.priors import CentredBasis, SmoothPrior
 from jaxspline.polynomial.curve import PiecewisePolynomial
 from jaxspline.support.status import Status
 from jaxspline.tuning.free_knots import free_knot_spline
@@ -26,11 +28,14 @@ __all__ = [
     "BSplineBasis",
     "Basis",
     "Blocks",
+    "CentredBasis",
     "Fit",
     "History",
+    "MonotoneSpline",
     "NaturalBasis",
     "PeriodicBasis",
     "PiecewisePolynomial",
+    "SmoothPrior",
     "Spline",
     "SplineActivation",
     "SplineLayer",

@@ -82,3 +82,36 @@ def test_the_learned_knots_example(tmp_path):
     ].values()
     assert max(learned) < 0.165 < 0.2 < min(even, quantile)
     assert (tmp_path / "learned_knots.png").exists()
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / f"examples/{name}.py"))
+
+
+def test_the_network_example():
+    assert example("kolmogorov_arnold")["rmse"] < 1e-3
+
+
+def test_the_equinox_example():
+    assert example("with_equinox")["loss"] < 1e-3
+
+
+def test_the_flax_example():
+    try:
+        importlib.import_module("flax.nnx")
+    except (ImportError, AttributeError) as error:
+        pytest.skip(f"this Flax does not work with this JAX: {error}")
+    assert example("with_flax")["loss"] < 1e-3
+
+
+def test_the_numpyro_example():
+    assert example("with_numpyro")["distance"] < 1
+
+
+def test_the_spectra_example():
+    try:
+        names = example("spectra")
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    assert abs(float(names["params"]["lam"]) - 3) > 0.5
+    assert float(names["smoothed"]) < float(names["raw"])

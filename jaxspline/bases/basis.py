@@ -252,7 +252,7 @@ class Basis(Batched):
         return True
 
 
-def _at_points(function: Callable[[Basis, Array], Any], basis: Basis, points: Points) -> Any:
+def at_points(function: Callable[[Basis, Array], Any], basis: Basis, points: Points) -> Any:
     def one(basis: Basis, points: Points) -> Any:
         return function(basis, basis.origin.offsets(points, basis._cycle))
 
@@ -263,7 +263,7 @@ def _at_points(function: Callable[[Basis, Array], Any], basis: Basis, points: Po
 
 @partial(jax.jit, static_argnames="deriv")
 def _local_design(basis: Basis, points: Points, deriv: int) -> tuple[Array, Array]:
-    return _at_points(lambda basis, x: basis._local(x, deriv), basis, points)
+    return at_points(lambda basis, x: basis._local(x, deriv), basis, points)
 
 
 @partial(jax.jit, static_argnames="deriv")

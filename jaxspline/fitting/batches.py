@@ -38,7 +38,7 @@ def map_curves(
     *others: Argument,
     copies: int = 1,
     share: bool = False,
-    closed: bool = True,
+    groupable: bool = True,
 ) -> Any:
     """`function(data, method, smoothness, *others)` for each curve.
 
@@ -46,7 +46,7 @@ def map_curves(
         copies: how many fits of a curve the function holds at once.
         share: whether to do only once what does not depend on y, if the curves differ in nothing
             else. The function must then take no derivative but in lam.
-        closed: whether the function is sure not to close over traced values, as grouping needs.
+        groupable: false if the function may close over traced values, as users' ones may.
     """
 
     def one(x: Any, y: Any, level: Any, weights: Any, *rest: Any) -> Any:
@@ -74,7 +74,7 @@ def map_curves(
         return Shortcut(alike & tuned.applies if tuned else alike, prepare)
 
     settings = [(method, method.batch_shape), (smoothness, smoothness.shape), *others]
-    if not closed:
+    if not groupable:
         return map_batch(one, *data.arguments(), *settings)
     points = copies * method.footprint(data.y.shape[-1])
     return map_in_groups(one, points, *data.arguments(), *settings, shortcut=shortcut)

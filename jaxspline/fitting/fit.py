@@ -74,7 +74,8 @@ class Fit(Batched):
         sigma: the noise at unit weight, `sqrt(RSS / (n - df))`; NaN if the curve interpolates.
         gcv: `n * RSS / (n - df)**2`.
         reml: minus the restricted log-likelihood, with the variance profiled out.
-        selection: how the number of knots was chosen, if it was.
+        selection: how the number of knots was chosen, if it was: a `Selection` from
+            `regression_spline`, or a `KnotChoice` from `free_knot_spline`.
     """
 
     spline: Any

@@ -79,7 +79,10 @@ def _search(method: Method, data: Data, smoothness: Smoothness) -> tuple[Array, 
         return counts, *ends, jnp.where(counts, say * scores, 0), room
 
     counts, lo, hi, scores, room = _over_curves(survey, *inputs, None)
-    start, stop = jnp.where(counts, lo, jnp.inf).min(), jnp.where(counts, hi, -jnp.inf).max()
+    start, stop = (
+        jnp.where(counts, lo, jnp.inf).min(initial=jnp.inf),
+        jnp.where(counts, hi, -jnp.inf).max(initial=-jnp.inf),
+    )
     grid = jnp.where(counts.any(), jnp.linspace(start, stop, GRID_SIZE), 0)
     each = counts.shape
     scores = map_in_groups(_on_grid, GRID_SIZE, (grid, ()), ((lo, hi, scores), each))

@@ -1,4 +1,4 @@
-"""Learnable splines of each feature: the layer of a Kolmogorov-Arnold network, and an activation."""
+"""Learnable splines of each feature: a Kolmogorov-Arnold layer, and an activation."""
 
 import math
 from collections.abc import Callable
@@ -91,7 +91,7 @@ class _Splines(Pytree):
         return self.regrid(basis._replace(offsets=finer))
 
     def adapt(self, x: ArrayLike, n_interior: int | None = None) -> Self:
-        """The nearest function on knots near the quantiles of each input, from its least to its greatest.
+        """The nearest function on knots near the quantiles of each input, over its range.
 
         An input with no spread keeps its range, and so does a periodic one.
         """
@@ -145,7 +145,7 @@ class _Splines(Pytree):
         raise NotImplementedError
 
     def _inputs(self, points: Points) -> tuple[Basis, bool, Array, Array, Array]:
-        """The basis, whether it is even, coef, and rows of x made finite, with where they are valid."""
+        """The basis, whether it is even, coef, finite rows of x and where they are valid."""
         dtype = points.terms[0].dtype
         own = jax.tree.map(lambda leaf: leaf.astype(dtype), self)
         basis, even = own.basis, self.knot_moves is None and grid.is_even(own.basis)

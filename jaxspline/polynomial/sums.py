@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxspline.support.arrays import matmul, take
+from jaxspline.support.arrays import exceeds, matmul, take
 
 CHUNK = 2048
 # A GPU takes this many chunks at once.
@@ -43,7 +43,7 @@ def map_chunks(function: Callable[..., Array], *arrays: Array) -> Array:
     """`function(*arrays)` for a function that treats each point by itself."""
     size, shape = arrays[0].size, arrays[0].shape
     arrays = tuple(array.ravel() for array in arrays)
-    if size <= CHUNK:
+    if not exceeds(size, CHUNK):
         return function(*arrays).reshape(shape)
 
     def run(on_chunks: Callable[..., Array], length: int) -> Array:

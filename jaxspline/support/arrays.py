@@ -92,7 +92,7 @@ def stored(array: Array) -> Array:
     XLA would fuse its computation into each consumer, repeat it there and lose vectorisation.
     JAX 0.10 fuses across `optimization_barrier`, but not across a loop, even one that never runs.
     """
-    if array.size < 2048:
+    if not exceeds(array.size, 2047):
         return array
 
     def through_loop(array: Array) -> Array:
@@ -106,6 +106,11 @@ def stored(array: Array) -> Array:
 
 
 stored.defjvp(lambda primals, tangents: (stored(*primals), tangents[0]))
+
+
+def exceeds(size: Any, limit: int) -> bool:
+    """False for a symbolic size, as in `jax.export`, which then takes the plain way."""
+    return not jax.export.is_symbolic_dim(size) and size > limit
 
 
 def epsilon(array: Array) -> float:

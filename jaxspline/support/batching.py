@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxspline.support.devices import Argument, on_own_devices
+from jaxspline.support.devices import Argument, Shape, on_own_devices
 
-Shape = tuple[int, ...]
 Result = TypeVar("Result")
 
 
@@ -34,7 +33,7 @@ def map_batch(function: Callable[..., Result], *arguments: Argument) -> Result:
 
 def vmapped(function: Callable[..., Result], *arguments: Argument) -> Result:
     """`map_batch` on one device."""
-    batch = np.broadcast_shapes(*(shape for _, shape in arguments))
+    batch = jnp.broadcast_shapes(*(shape for _, shape in arguments))
     if not batch:
         return function(*(tree for tree, _ in arguments))
     trees, axes, inner_shapes = [], [], []

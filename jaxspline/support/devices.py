@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
@@ -37,7 +36,7 @@ def on_own_devices(run: Callable[..., Result], *arguments: Argument) -> Result:
     shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(trees)]
     meshes = (sharding.mesh for sharding in shardings)
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes or mesh.auto_axes), None)
-    batch = np.broadcast_shapes(*shapes)
+    batch = lax.broadcast_shapes(*shapes)
     split = () if mesh is None else _mesh_axes_of_batch(mesh, batch, arguments)
     if mesh is None or not (any(split) or any(any(sharding.spec) for sharding in shardings)):
         return run(*zip(varying_like(trees), shapes, strict=True))

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxspline.support.arrays import exceeds
 from jaxspline.support.batching import Shape, overlapping_starts, vmapped
 from jaxspline.support.devices import Argument, on_own_devices, varying_like
 
@@ -24,7 +24,7 @@ class Shortcut(NamedTuple):
     """A quicker way to the same values. Derivatives never go through it."""
 
     applies: Array
-    # Does the work that all curves share.
+    # Does the work that all curves share, and returns what is to stand in for the usual way.
     prepare: Callable[[], Any]
 
 
@@ -57,9 +57,9 @@ class _Job(NamedTuple):
         """On each device, with `large(job, count, trees)` if the flattened batch is large."""
 
         def local(*arguments: Argument) -> Any:
-            batch = np.broadcast_shapes(*(shape for _, shape in arguments))
+            batch = jnp.broadcast_shapes(*(shape for _, shape in arguments))
             count = math.prod(batch)
-            if count < 2 or count * self.points <= 2 * CPU_POINTS:
+            if not (exceeds(count, 1) and exceeds(count * self.points, 2 * CPU_POINTS)):
                 return vmapped(self.function, *arguments)
             trees, shapes = zip(
                 *(_flatten(*argument, batch) for argument in arguments), strict=True

@@ -25,6 +25,7 @@ class Status(enum.IntEnum):
     NOT_PERIODIC = 13
     BAD_SLOPES = 14
     LOSS_WITHOUT_DIGITS = 15
+    TOO_FEW_X = 16
 
     @property
     def message(self) -> str:
@@ -80,6 +81,7 @@ _MESSAGES = {
         "y lies on an offset so large that loss would see little but rounding error. Subtract "
         "the offset from y, or use float64."
     ),
+    Status.TOO_FEW_X: "x has fewer distinct values than the penalty leaves functions free.",
     Status.BAD_SLOPES: "slopes must be finite.",
     Status.BAD_LOSS: (
         "loss was not finite. It must be defined for every prediction, negative ones included."

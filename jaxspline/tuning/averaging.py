@@ -84,7 +84,9 @@ def _best_distinct(visits: Visits, goal: Goal) -> Visits:
     same = (abs(scores[:, None] - scores[None, :]) < 0.1) & (counts[:, None] == counts[None, :])
     spare = jnp.tril(same, -1).any(axis=1) | ~jnp.isfinite(scores)
     places = jnp.nonzero(~spare, size=KNOT_SETS, fill_value=0)[0]
-    return jax.tree.map(lambda leaf: leaf[order[places]], visits)
+    sets = jax.tree.map(lambda leaf: leaf[order[places]], visits)
+    filler = (places == 0) & (jnp.arange(KNOT_SETS) > 0)
+    return sets._replace(rss=jnp.where(filler, jnp.inf, sets.rss))
 
 
 def _weigh(smooth: Estimate, sets: Visits, goal: Goal) -> tuple[Array, Array]:

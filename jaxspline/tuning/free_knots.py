@@ -11,11 +11,12 @@ from jax import Array
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.knots import spread, widen
+from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import assemble_spline
 from jaxspline.fitting.data import Columns, Data, Sample, clean
 from jaxspline.fitting.default_basis import bsplines_on
 from jaxspline.fitting.fit import Fit, assemble_fit, raise_if_failed
-from jaxspline.fitting.penalized import CoefficientPosterior
+from jaxspline.fitting.penalized import CoefficientPosterior, OnBasis
 from jaxspline.polynomial.pieces import evaluate
 from jaxspline.solvers.adaptive import Estimate, Graded
 from jaxspline.solvers.on_basis import BasisSolver
@@ -98,7 +99,7 @@ def free_knot_spline(
         ),
     )
     columns = Columns.read(x, y, weights)
-    if shared_knots:
+    if shared_knots and all(columns.batch_shape):
         fit = _fit_together(*columns.with_one_origin(), plan)
     else:
         fit = _fit_apart(*columns.with_own_origin(), plan)
@@ -155,7 +156,7 @@ def _fit_together(origin: Origin, data: Data, plan: _Plan) -> Fit:
         choice = KnotChoice(basis, count, jnp.ones_like(count)) if plan.count is None else None
         return _least_squares(sample, basis, each)._replace(selection=choice)
 
-    points = max(size, basis.size**2 // 4)
+    points = OnBasis(basis, Penalty.bridging(plan.degree)).footprint(size)
     return map_in_groups(one, points, (samples, batch), (basis, ()), (count, ()), (each, ()))
 
 

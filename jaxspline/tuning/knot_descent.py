@@ -139,7 +139,7 @@ def tidy(knots: Array, count: Array) -> Array:
     return jnp.where(place <= count, apart, 1)
 
 
-class _Descent(NamedTuple):
+class _Progress(NamedTuple):
     knots: Array
     here: Landscape
     trial: Array
@@ -153,7 +153,7 @@ def descend(
     """Stops early once a step gains less than the fraction `tolerance` of the residual sum."""
     in_use = jnp.arange(start.size, dtype=count.dtype) < count
 
-    def step(state: _Descent) -> _Descent:
+    def step(state: _Progress) -> _Progress:
         there = survey(curves, state.trial, degree)
         better = there.rss < state.here.rss
         settled = better & (there.rss > (1 - tolerance) * state.here.rss) & (state.damping < 1)
@@ -163,10 +163,10 @@ def descend(
         damping = jnp.maximum(state.damping * jnp.where(better, 0.3, 8), 1e-5)
         trial = tidy(knots + _move(here, knots, in_use, damping), count)
         steps_left = jnp.where(settled | (damping > 1e4) | (count == 0), 0, state.steps_left - 1)
-        return _Descent(knots, here, trial, damping, steps_left)
+        return _Progress(knots, here, trial, damping, steps_left)
 
     start = tidy(start, count)
-    state = _Descent(start, unknown(start, degree), start, jnp.full_like(start[0], 0.1), steps)
+    state = _Progress(start, unknown(start, degree), start, jnp.full_like(start[0], 0.1), steps)
     return lax.while_loop(lambda state: state.steps_left > 0, step, state)[:2]
 
 

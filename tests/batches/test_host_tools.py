@@ -16,6 +16,8 @@ def test_padding_keeps_values_dates_and_digits():
     padded = js.pad_curves([times[:1], times])
     assert (padded[1] == times.tz_convert(None).to_numpy()).all()
     assert np.isnat(padded[0, 1:]).all()
+    old, new = np.array(["1500-01-01"], "M8[D]"), np.array(["2020-01-01"], "M8[D]")
+    assert (js.pad_curves([new, old]) == [new, old]).all()
     ticks = 1_700_000_000_000_000_000 + np.arange(3)
     assert js.pad_curves([ticks[:1], ticks]).tolist() == [[ticks[0], None, None], ticks.tolist()]
 
@@ -47,6 +49,20 @@ def test_a_long_table_becomes_one_row_for_each_id():
 def test_faults(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+def test_a_later_chunk_may_need_more_digits():
+    knots = np.array([[0.0, 1], [1.7e9 + 1, 1.7e9 + 11]])
+    close(
+        js.in_chunks(lambda rows: js.BSplineBasis(rows).knots, knots, size=1, progress=False),
+        knots,
+        0,
+    )
+
+
+def test_pandas_takes_a_curve_for_a_function():
+    line = js.Spline(js.BSplineBasis([0, 1], degree=1), [0, 2])
+    assert [float(value) for value in pd.Series([0.25, 0.5]).apply(line)] == [0.5, 1]
 
 
 def test_chunks_of_a_memmap_compile_once_and_show_progress(tmp_path, compilations, capsys):

@@ -62,7 +62,8 @@ def test_the_loss_is_differentiable(knots, validation, float64):
         options = {"lam": jnp.exp(log_lam), "weights": weights, "validation": validation}
         return js.validation_loss(x, y, basis_on(knots), **options)
 
-    check_derivatives(loss, (X, Y, W, -5.0, *([] if knots is None else [knots])))
+    order = 2 if knots is not None and validation == 3 else 1
+    check_derivatives(loss, (X, Y, W, -5.0, *([] if knots is None else [knots])), order)
 
 
 @both

@@ -1,0 +1,196 @@
+"""A basis rewritten for regression and Bayesian models, fixed by the x of the data."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxspline.bases.basis import Basis, at_points
+from jaxspline.bases.penalties import Penalty
+from jaxspline.bases.spline import Spline, assemble_spline, check_basis
+from jaxspline.fitting.data import Columns, Data
+from jaxspline.fitting.fit import exponential, raise_if_failed
+from jaxspline.fitting.penalized import OnBasis, data_for
+from jaxspline.fitting.smoothness import Smoothness
+from jaxspline.solvers import dense
+from jaxspline.solvers.penalized import System
+from jaxspline.support.arrays import common_precision, divide, frozen, matmul, nan_unless, take
+from jaxspline.support.checks import whole_number
+from jaxspline.support.host import ArrayLike, cast, precision, read
+from jaxspline.support.origin import Origin, Points
+from jaxspline.support.pytree import Pytree
+from jaxspline.support.status import Status, first_fault
+
+
+class CentredBasis(Pytree):
+    """The curves of a basis whose weighted mean over x is zero, so that an intercept is identified.
+
+    It has one function fewer than the basis. The centring is a constant to derivatives.
+
+    >>> x = np.linspace(0, 1, 20)
+    >>> centred = js.CentredBasis(js.BSplineBasis(js.uniform_knots(0, 1, 3)), x)
+    >>> centred(x).shape, bool(abs(centred(x).mean(axis=0)).max() < 1e-6)
+    ((20, 6), True)
+    """
+
+    basis: Basis
+    # The working coefficients of each function, in columns.
+    columns: Array
+
+    def __init__(self, basis: Basis, x: ArrayLike, *, weights: ArrayLike | None = None) -> None:
+        self._set(
+            basis=basis, columns=_on_data(_centre, basis, Penalty("difference", 1), x, weights)
+        )
+
+    @property
+    def size(self) -> int:
+        return self.columns.shape[-1]
+
+    def __call__(self, x: ArrayLike, deriv: int = 0) -> Array:
+        """The design matrix at any x, of shape x.shape + (size,)."""
+        return _design(
+            self.basis, self.columns, self.basis._locate(x), whole_number(deriv, "deriv")
+        )
+
+    def penalty(self, order: int = 2) -> Array:
+        """The matrix P with `coef @ P @ coef` = the integral of the squared derivative."""
+        return _penalty(self.basis, self.columns, Penalty.checked("derivative", order, self.basis))
+
+    def spline(self, coef: ArrayLike) -> Spline:
+        """The curve with these coefficients. Leading axes, such as draws, make a batch."""
+        return _spline(self.basis, _combine(self.columns, coef, "coef"))
+
+
+class SmoothPrior(Pytree):
+    """A roughness penalty as a prior with independent normal coefficients.
+
+    With `free, penalized = prior(x)`, the centred curve is `free @ b + scale * penalized @ z`.
+    Give b a flat or wide prior and z a standard normal one, and add your own intercept. Over the
+    x given here all columns are orthogonal, the free ones have mean square one, and `scale` is the
+    prior's root mean square of the rest. The smoothest columns come first.
+
+    Args:
+        basis, x, weights, penalty, order: as in `penalized_spline`. The order is at least 1.
+
+    >>> x = np.linspace(0, 1, 20)
+    >>> prior = js.SmoothPrior(js.BSplineBasis(js.uniform_knots(0, 1, 3)), x)
+    >>> [part.shape for part in prior(x)]
+    [(20, 1), (20, 5)]
+    """
+
+    basis: Basis
+    # The working coefficients of each function, in columns.
+    free: Array
+    penalized: Array
+    # Of the lam at which `scale` equals the noise.
+    log_unit_lam: Array
+
+    def __init__(
+        self,
+        basis: Basis,
+        x: ArrayLike,
+        *,
+        weights: ArrayLike | None = None,
+        penalty: str = "derivative",
+        order: int = 2,
+    ) -> None:
+        measure = Penalty.checked(penalty, whole_number(order, "order", 1), check_basis(basis))
+        free, penalized, log_lam = _on_data(_separate, basis, measure, x, weights)
+        self._set(basis=basis, free=free, penalized=penalized, log_unit_lam=log_lam)
+
+    def __call__(self, x: ArrayLike, deriv: int = 0) -> tuple[Array, Array]:
+        """The free and the penalized columns at any x."""
+        points, deriv = self.basis._locate(x), whole_number(deriv, "deriv")
+        return tuple(
+            _design(self.basis, part, points, deriv) for part in (self.free, self.penalized)
+        )
+
+    def spline(self, free: ArrayLike, penalized: ArrayLike) -> Spline:
+        """The curve with b and `scale * z`. Leading axes, such as draws, make a batch."""
+        parts = _combine(self.free, free, "free"), _combine(self.penalized, penalized, "penalized")
+        return _spline(self.basis, sum(jnp.broadcast_arrays(*common_precision(parts))))
+
+    def lam(self, sigma: ArrayLike, scale: ArrayLike) -> Any:
+        """The lam of `penalized_spline` that gives the posterior mean, at this noise and scale."""
+        ratio = jnp.asarray(sigma, self.free.dtype) / jnp.asarray(scale, self.free.dtype)
+        return exponential(self.log_unit_lam + 2 * jnp.log(ratio))
+
+
+def _on_data(function: Any, basis: Basis, penalty: Penalty, x: ArrayLike, weights: Any) -> Any:
+    shape = read(x, "x", dates=True).shape
+    columns = Columns.read(x, [0] * shape[-1] if shape else 0, weights)
+    if check_basis(basis).batch_shape or columns.batch_shape:
+        raise ValueError("give one basis and one-dimensional x and weights, or use jax.vmap.")
+    result, status = _from_system(
+        function, OnBasis(basis, penalty), data_for(basis, penalty, columns)
+    )
+    raise_if_failed(status, columns.on_host)
+    return result
+
+
+@partial(jax.jit, static_argnames="function")
+def _from_system(function: Any, method: OnBasis, data: Data) -> tuple[Any, Array]:
+    method, data = frozen(common_precision((method, data)))
+    any_lam = Smoothness("lam", jnp.ones_like(data.y[0]))
+    safe, sample, log_unit, status = method.pose(data, any_lam, jnp.int32(Status.OK))
+    system = safe.solver(sample).system
+    status = first_fault((status != 0, status), (system.idle.any(), Status.TOO_FEW_X))
+    return nan_unless(status == 0, function(system, log_unit)), status
+
+
+def _centre(system: System, _: Array) -> Array:
+    """Each function but one, less its mean. The constant is the system's last column."""
+    constant = system.design[:, -1]
+    means = matmul(constant, system.design[:, :-1]) / (constant**2).sum()
+    return system.to_coef[:, :-1] - system.to_coef[:, -1:] * means[None]
+
+
+def _separate(system: System, log_unit: Array) -> tuple[Array, Array, Array]:
+    count = len(system.penalty)
+    q, triangle = dense.orthogonalise(system.design[:, count:])
+    free, total = (
+        matmul(system.to_coef[:, count:], dense.invert_triangle(triangle)),
+        abs(triangle[0, 0]),
+    )
+    whiten = dense.invert_triangle(system.penalty)
+    design, columns = (matmul(part[:, :count], whiten) for part in (system.design, system.to_coef))
+    # Adding free curves changes no roughness, and turning z keeps it standard normal.
+    overlap = matmul(q.T, design)
+    sizes, rotation = dense.singular(design - matmul(q, overlap))
+    unit = divide(total, jnp.linalg.norm(sizes))
+    unit = jnp.where(unit > 0, unit, 1)
+    penalized = unit * matmul(columns - matmul(free, overlap), rotation.T)
+    return (
+        total * free[:, 1:] * jnp.sign(jnp.diagonal(triangle))[None, 1:],
+        penalized,
+        log_unit - 2 * jnp.log(unit),
+    )
+
+
+@partial(jax.jit, static_argnames="deriv")
+def _design(basis: Basis, columns: Array, points: Points, deriv: int) -> Array:
+    indices, values = at_points(lambda basis, x: basis._live_at(x, deriv), basis, points)
+    return (values[..., None] * take(columns.astype(values.dtype), indices)).sum(axis=-2)
+
+
+@partial(jax.jit, static_argnames="penalty")
+def _penalty(basis: Basis, columns: Array, penalty: Penalty) -> Array:
+    basis, columns = common_precision((basis, columns))
+    rows = matmul(penalty.root(basis, 1.0), columns)
+    return nan_unless(penalty.exists(basis), matmul(rows.T, rows))
+
+
+def _combine(columns: Array, coef: ArrayLike, name: str) -> Array:
+    values = read(coef, name)
+    if values.shape[-1:] != columns.shape[1:]:
+        raise ValueError(
+            f"{name} must have {columns.shape[1]} entries on its last axis, found shape {values.shape}."
+        )
+    dtype = precision(columns, values)
+    return matmul(cast(values, dtype), columns.T.astype(dtype))
+
+
+def _spline(basis: Basis, working: Any) -> Spline:
+    return assemble_spline(basis, working, Origin.zero(working.shape[:-1], working.dtype))
