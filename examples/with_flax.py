@@ -1,4 +1,4 @@
-"""A spline layer in a Flax NNX module: the whole layer is one parameter."""
+"""A spline layer in a Flax NNX module: each of its leaves becomes a parameter."""
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,13 @@ import jaxspline as js
 class Network(nnx.Module):
     def __init__(self, rngs):
         basis = js.BSplineBasis(js.uniform_knots(-1, 1, 6))
-        self.splines = nnx.Param(js.SplineLayer(basis, 2, 4, key=rngs.params()))
+        leaves, self.structure = jax.tree.flatten(js.SplineLayer(basis, 2, 4, key=rngs.params()))
+        self.leaves = nnx.List(map(nnx.Param, leaves))
         self.linear = nnx.Linear(4, 1, rngs=rngs)
 
     def __call__(self, x):
-        return self.linear(self.splines.get_value()(x))[:, 0]
+        splines = self.structure.unflatten(leaf[...] for leaf in self.leaves)
+        return self.linear(splines(x))[:, 0]
 
 
 model = Network(nnx.Rngs(0))

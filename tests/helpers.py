@@ -14,6 +14,11 @@ KNOTS = np.array([0, 0.125, 0.25, 0.4375, 0.5, 0.625, 0.875, 1])
 AT = np.linspace(0, 1, 41)
 
 
+def optimised(function):
+    """For the few tests that run for longer than they compile."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 2})
+
+
 def known(name):
     return json.loads((Path(__file__).parent / "data" / f"{name}.json").read_text())
 

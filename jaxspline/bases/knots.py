@@ -220,6 +220,12 @@ def _quantiles(ordered: Any, counts: Count, xp: Any) -> Any:
     return xp.where(rank[..., -1:] > 0, knots, even)
 
 
+def count_distinct(x: Array) -> Array:
+    """Of one row, with NaN for what is absent."""
+    ordered = sort(x)
+    return (jnp.diff(ordered, prepend=-jnp.inf) > 0).sum(dtype=x.dtype)
+
+
 def host_quantiles(x: Any, count: Count) -> Any:
     with np.errstate(invalid="ignore"):
         return _quantiles(np.sort(x, axis=-1), count, np)

@@ -185,9 +185,8 @@ def _penalty(basis: Basis, columns: Array, penalty: Penalty) -> Array:
 def _combine(columns: Array, coef: ArrayLike, name: str) -> Array:
     values = read(coef, name)
     if values.shape[-1:] != columns.shape[1:]:
-        raise ValueError(
-            f"{name} must have {columns.shape[1]} entries on its last axis, found shape {values.shape}."
-        )
+        size = columns.shape[1]
+        raise ValueError(f"{name} must have {size} entries on its last axis, found {values.shape}.")
     dtype = precision(columns, values)
     return matmul(cast(values, dtype), columns.T.astype(dtype))
 

@@ -84,7 +84,8 @@ _MESSAGES = {
     Status.TOO_FEW_X: "x has fewer distinct values than the penalty leaves functions free.",
     Status.BAD_SLOPES: "slopes must be finite.",
     Status.BAD_LOSS: (
-        "loss was not finite. It must be defined for every prediction, negative ones included."
+        "loss, or objective, was not finite. A loss must be defined for every prediction, negative "
+        "ones included."
     ),
 }
 

@@ -14,14 +14,16 @@ from jax import Array
 
 from jaxspline.bases.projection import refinement
 from jaxspline.solvers.adaptive import Estimate, adapt
-from jaxspline.support.arrays import einsum
+from jaxspline.support.arrays import divide, einsum
 from jaxspline.support.batching import first_row
 from jaxspline.tuning.knot_descent import unit_basis
-from jaxspline.tuning.knot_search import Goal, Ground, Visits
+from jaxspline.tuning.knot_search import Goal, Ground, Visits, extent
 
 # On the scale of n log(RSS): the charges for a free knot, for a smoother's degree of freedom and
 # for searching at all, and the difference that makes a weight e times smaller.
 PER_KNOT, PER_DF, FOR_SEARCHING, TEMPERATURE = 8.0, 4.0, 24.0, 6.0
+# The charge for each factor of e by which a smoother's range exceeds twice that of y.
+PER_SWING = 10.0
 KNOT_SETS = 3
 
 
@@ -49,7 +51,7 @@ def average(ground: Ground, room: int, most_knots: Array) -> Average:
     sets = _best_distinct(visits, goal)
     free = sets.estimate._replace(df=sets.estimate.df + sets.count.astype(even.dtype))
 
-    of_smooth, of_sets = _weigh(smooth, sets, goal)
+    of_smooth, of_sets = _weigh(smooth, sets, goal, ground)
     knots = jnp.sort(jnp.concatenate([even, sets.knots.ravel()]))
 
     def on_all_knots(own: Array) -> Array:
@@ -89,12 +91,18 @@ def _best_distinct(visits: Visits, goal: Goal) -> Visits:
     return sets._replace(rss=jnp.where(filler, jnp.inf, sets.rss))
 
 
-def _weigh(smooth: Estimate, sets: Visits, goal: Goal) -> tuple[Array, Array]:
+def _weigh(smooth: Estimate, sets: Visits, goal: Goal, ground: Ground) -> tuple[Array, Array]:
     """A weight for each smoother and for each knot set. The sets compete as one."""
-    of_sets = jnp.nan_to_num(goal.score(sets))
-    charge = PER_DF * smooth.df * goal.crowding(smooth.df)
-    scores = jnp.append(
-        goal.n * jnp.log(smooth.rss + goal.floor) + charge, of_sets[0] + FOR_SEARCHING
+    curve, of_sets = first_row(ground.curves), jnp.nan_to_num(goal.score(sets))
+    # Across a wide gap in x a smoother may swing far out, at no cost in its residuals.
+    swing = divide(jnp.ptp(smooth.coef, axis=1), 2 * extent(curve.y, curve.weights > 0))
+    charge = PER_DF * smooth.df * goal.crowding(smooth.df) + PER_SWING * jnp.log(
+        jnp.maximum(swing, 1)
     )
+    polynomial = jnp.full_like(goal.n, ground.degree + 1)
+    searching = jnp.where(
+        ground.distinct > polynomial, FOR_SEARCHING * goal.crowding(polynomial), jnp.inf
+    )
+    scores = jnp.append(goal.n * jnp.log(smooth.rss + goal.floor) + charge, of_sets[0] + searching)
     weights = jax.nn.softmax(-jnp.nan_to_num(scores, nan=jnp.inf) / TEMPERATURE)
     return weights[:-1], weights[-1] * jax.nn.softmax(-of_sets / TEMPERATURE)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxspline.bases.basis import Basis
-from jaxspline.bases.knots import spread, widen
+from jaxspline.bases.knots import count_distinct, spread
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import assemble_spline
 from jaxspline.fitting.data import Columns, Data, Sample, clean
@@ -21,7 +21,7 @@ from jaxspline.polynomial.pieces import evaluate
 from jaxspline.solvers.adaptive import Estimate, Graded
 from jaxspline.solvers.on_basis import BasisSolver
 from jaxspline.solvers.summary import Sizes, Summary
-from jaxspline.support.arrays import common_precision, nan_unless
+from jaxspline.support.arrays import common_precision, divide, nan_unless
 from jaxspline.support.batching import map_batch
 from jaxspline.support.checks import whole_number
 from jaxspline.support.groups import map_in_groups
@@ -30,7 +30,7 @@ from jaxspline.support.origin import Origin
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
 from jaxspline.tuning import averaging
-from jaxspline.tuning.knot_search import MAX_DEGREE, MAX_KNOTS, Ground
+from jaxspline.tuning.knot_search import FAINT_PRIOR, MAX_DEGREE, MAX_KNOTS, Ground, extent
 
 
 class KnotChoice(Pytree):
@@ -174,7 +174,7 @@ def _refuse(primals: Any, tangents: Any) -> Any:
 
 
 def _basis(ground: Ground, knots: Array, origin: Origin) -> Basis:
-    lo, hi = widen(ground.lo, ground.hi)
+    lo, hi = ground.lo, ground.hi
     offsets = spread(lo, hi, jnp.pad(knots, 1, constant_values=(0, 1)))
     padded = jnp.pad(knots == 1, 1, constant_values=(False, True))
     return bsplines_on(origin, jnp.where(padded, hi, offsets), ground.degree)
@@ -182,11 +182,20 @@ def _basis(ground: Ground, knots: Array, origin: Origin) -> Basis:
 
 def _least_squares(sample: Sample, basis: Basis, for_knots: Array | int) -> Fit:
     solver = BasisSolver.of(basis, Graded(min(2, basis.degree)), sample.raw, sample.n)
-    unpenalized = jnp.full_like(sample.n, -jnp.inf)
-    coef, covariance_root, summary = solver.solve(unpenalized)
-    df = jnp.minimum(summary.df + for_knots, jnp.maximum(sample.n, summary.df))
-    estimate = Estimate(coef, covariance_root, df, summary.rss)
-    return _assemble(basis, estimate, sample, solver.system.unbounded_variance(unpenalized))
+    extent_of_y = extent(sample.y, sample.present)
+
+    def solve(log_lam: Array, _: None) -> tuple[Array, Any]:
+        """First by least squares, then with the search's faint prior."""
+        solution = solver.solve(log_lam)
+        stiffness = divide(FAINT_PRIOR * solution.summary.rss, sample.n * extent_of_y**2)
+        return jnp.log(stiffness), (log_lam, solution)
+
+    both = lax.scan(solve, jnp.full_like(sample.n, -jnp.inf), length=2)[1]
+    plain, tamed = jnp.ptp(both[1].coef, axis=1)
+    spikes = (plain > 1.5 * tamed).astype(jnp.int32)
+    log_lam, (coef, covariance_root, summary) = jax.tree.map(lambda leaf: leaf[spikes], both)
+    estimate = Estimate(coef, covariance_root, summary.df + for_knots, summary.rss)
+    return _assemble(basis, estimate, sample, solver.system.unbounded_variance(log_lam))
 
 
 def _averaged(sample: Sample, ground: Ground, origin: Origin, plan: _Plan) -> Fit:
@@ -201,6 +210,7 @@ def _averaged(sample: Sample, ground: Ground, origin: Origin, plan: _Plan) -> Fi
 
 def _assemble(basis: Basis, estimate: Estimate, sample: Sample, unbounded_variance: Array) -> Fit:
     coef, covariance_root, df, rss = estimate
+    df = jnp.minimum(df, count_distinct(jnp.where(sample.present, sample.x, jnp.nan)))
     coef, n, infinite = coef * sample.units.y_scale, sample.n, jnp.full_like(df, jnp.inf)
     status = first_fault(
         (sample.status != 0, sample.status), (~jnp.isfinite(coef).all(), Status.NOT_FINITE)

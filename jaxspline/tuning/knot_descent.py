@@ -37,8 +37,9 @@ class Curves(NamedTuple):
         return Observations(self.x, self.y, self.weights, 0 * one, one)
 
     def ridge(self, size: int) -> Array:
-        steps = jnp.asarray(np.diff(np.eye(size), axis=0), self.x.dtype)
-        return jnp.sqrt(self.stiffness) * steps
+        # The faint first row keeps a curve without data from being singular.
+        steps = np.r_[1e-3 * np.eye(1, size), np.diff(np.eye(size), axis=0)]
+        return jnp.sqrt(self.stiffness) * jnp.asarray(steps, self.x.dtype)
 
 
 class Landscape(NamedTuple):
@@ -89,7 +90,7 @@ def _survey_one(basis: Basis, curve: Curves) -> Landscape:
     q, triangle = dense.orthogonalise(jnp.concatenate([design, curve.ridge(size)]))
     inverse, response = (
         dense.invert_triangle(triangle),
-        jnp.pad(rows.response.ravel(), (0, size - 1)),
+        jnp.pad(rows.response.ravel(), (0, size)),
     )
     projected = matmul(response, q)
     coef, residual = matmul(inverse, projected), response - matmul(q, projected)
@@ -109,7 +110,7 @@ def _survey_one(basis: Basis, curve: Curves) -> Landscape:
     near = abs(2 * (knot - np.arange(len(changes))[:, None]) + 1) < reach
     # A row for each knot, since XLA is slow to multiply by a transpose from the left.
     jacobian = jnp.where(near.T[..., None], jnp.moveaxis(changes, 2, 0), 0).reshape(knot.size, -1)
-    jacobian = jnp.pad(jacobian, ((0, 0), (0, size - 1)))
+    jacobian = jnp.pad(jacobian, ((0, 0), (0, size)))
     jacobian -= matmul(matmul(jacobian, q), q.T)
 
     # Dropping a knot forbids the jump in the highest derivative there.

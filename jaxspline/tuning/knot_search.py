@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxspline.bases.knots import quantiles
+from jaxspline.bases.knots import count_distinct, quantiles, widen
 from jaxspline.fitting.data import Sample
 from jaxspline.solvers.adaptive import Estimate
 from jaxspline.solvers.penalized import log_geometric_mean
+from jaxspline.solvers.summary import ROUNDING
 from jaxspline.support.arrays import divide, epsilon, only_if
 from jaxspline.tuning.knot_descent import Curves, descend, unknown
 from jaxspline.tuning.knot_insertion import BINS, best_place, binned
@@ -18,6 +19,9 @@ from jaxspline.tuning.knot_insertion import BINS, best_place, binned
 MAX_KNOTS, MAX_DEGREE = 200, 5
 # While climbing to an unknown count, give up after this many knots in a row have not paid.
 PATIENCE = 7
+# Least squares alone may put a tall spike between two points for next to no gain. This much of a
+# prior rules that out, and changes a tame curve's residual sum by about a millionth.
+FAINT_PRIOR = 0.02
 
 # The moves. The first two reach the count; RELOCATE drops some knots of the best set so far.
 CLIMB, PRUNE, RELOCATE, ADD, DROP, POLISH = range(6)
@@ -62,6 +66,10 @@ class Ground(NamedTuple):
     lo: Array
     hi: Array
     n: Array
+    # Of the x, over all curves.
+    distinct: Array
+    # A residual sum that rounding and the least stiffness may cause.
+    floor: Array
     degree: int
 
     @staticmethod
@@ -72,11 +80,11 @@ class Ground(NamedTuple):
             jnp.where(present, samples.x, jnp.inf).min(),
             jnp.where(present, samples.x, -jnp.inf).max(),
         )
-        lo, hi = (jnp.where(present.any(), end, 0) for end in (lo, hi))
+        lo, hi = widen(*(jnp.where(present.any(), end, 0) for end in (lo, hi)))
         present &= (samples.x >= lo) & (samples.x <= hi)
         x = jnp.where(present, divide(samples.x - lo, hi - lo), 0).clip(0, 1)
-        sites = quantiles(jnp.where(present, x, jnp.nan).ravel(), BINS + 1)
-        sites = jnp.nan_to_num(sites).clip(0, 1).at[0].set(0).at[-1].set(1)
+        pooled = jnp.where(present, x, jnp.nan).ravel()
+        sites = jnp.nan_to_num(quantiles(pooled, BINS + 1)).clip(0, 1).at[0].set(0).at[-1].set(1)
         # Each curve was scaled by itself, but the sum is to be in the user's units.
         log_scale = 2 * jnp.log(samples.units.y_scale) + jnp.log(samples.units.weight_scale)
         log_scale = jnp.where((present & (samples.y != 0)).any(axis=1), log_scale, -jnp.inf)
@@ -85,7 +93,8 @@ class Ground(NamedTuple):
         n = present.sum(dtype=x.dtype)
         typical = jnp.exp(log_geometric_mean(weights)) + jnp.zeros_like(log_scale)
         curves = Curves(x, samples.y, weights, typical * epsilon(x) ** 1.25)
-        return Ground(curves, sites, lo, hi, n, degree)
+        floor = 100 * curves.stiffness.sum() + n * typical[0] * (ROUNDING * epsilon(x)) ** 2
+        return Ground(curves, sites, lo, hi, n, count_distinct(pooled), floor, degree)
 
     def quantile_knots(self, count: Array, room: int) -> Array:
         fractions = jnp.arange(1, room + 1, dtype=count.dtype) / (count + 1)
@@ -95,32 +104,45 @@ class Ground(NamedTuple):
 
     def with_noise(self, variance: Array) -> "Ground":
         """With a prior that neighbouring coefficients differ by about the range of y."""
-        y, present = self.curves.y, self.curves.weights > 0
-        extent = jnp.where(present, y, -jnp.inf).max() - jnp.where(present, y, jnp.inf).min()
-        stiffness = jnp.fmax(self.curves.stiffness, divide(variance, extent**2))
+        extents = extent(self.curves.y, self.curves.weights > 0)
+        stiffness = jnp.fmax(self.curves.stiffness, divide(variance, extents**2))
         return self._replace(curves=self.curves._replace(stiffness=stiffness))
 
     def _goal(self, charge: float, fewest: Array, most: Array) -> Goal:
         n = jnp.maximum(self.n, 1)
-        floor = n * self.curves.stiffness.min() * epsilon(n) ** 0.5
-        return Goal(n, floor, charge + jnp.zeros_like(n), fewest, most)
+        return Goal(n, self.floor, charge + jnp.zeros_like(n), fewest, most)
 
     def best_knots(self, count: int, *, thorough: bool = True) -> Array:
         """The least-squares knots."""
         if not count:
             return self.sites[:0]
         goal = self._goal(0.0, jnp.int32(count), jnp.int32(count))
-        visits = _search(self, goal, count + 2, rounds=2 * count + 4 if thorough else 4, effort=8)
+        visits = _search(
+            self,
+            goal,
+            count + 2,
+            rounds=2 * count + 4 if thorough else 4,
+            effort=8,
+            prior=FAINT_PRIOR,
+        )
         return visits.knots[goal.score(visits).argmin(), :count]
 
     def explore(self, room: int, most: Array, charge: float) -> tuple[Visits, Goal]:
         """Good knot sets of any size, for this charge on each knot of each curve's."""
         curves = (self.curves.weights > 0).any(axis=1).sum(dtype=self.n.dtype)
-        most = jnp.minimum(most, (divide(self.n, curves) - self.degree - 2) // 2).clip(0, room)
+        points = jnp.minimum(divide(self.n, curves), self.distinct)
+        most = jnp.minimum(most, (points - self.degree - 2) // 2).clip(0, room)
         goal = self._goal(charge, jnp.int32(0), most.astype(jnp.int32))
         # A shared knot brings a coefficient to every curve.
         goal = goal._replace(charge=goal.charge + 3 * jnp.maximum(curves - 1, 0))
-        return _search(self, goal, room, rounds=2, effort=4), goal
+        return _search(self, goal, room, rounds=2, effort=4, prior=1.0), goal
+
+
+def extent(y: Array, present: Array) -> Array:
+    """The range of each row's present values, or zero."""
+    return jnp.maximum(
+        y.max(-1, initial=-jnp.inf, where=present) - y.min(-1, initial=jnp.inf, where=present), 0
+    )
 
 
 def _script(room: int, rounds: int) -> tuple[np.ndarray, ...]:
@@ -136,14 +158,18 @@ class _Walk(NamedTuple):
     here: Visits
     worth: Array
     best: Visits
+    least_rss: Array
 
 
-def _search(ground: Ground, goal: Goal, room: int, rounds: int, effort: int) -> Visits:
+def _search(
+    ground: Ground, goal: Goal, room: int, rounds: int, effort: int, prior: float
+) -> Visits:
     """Every knot set visited, with room for this many knots. A skipped move has infinite rss.
 
     Args:
         rounds: of relocation.
         effort: the most steps in a descent.
+        prior: the weight of the prior in `with_noise`, at the least noise seen so far.
     """
     curves, sites, degree = ground.curves, ground.sites, ground.degree
     bins, slot = binned(curves, sites), jnp.arange(room, dtype=jnp.int32)
@@ -166,11 +192,18 @@ def _search(ground: Ground, goal: Goal, room: int, rounds: int, effort: int) -> 
         steps = jnp.where(move == POLISH, effort**2, jnp.where(count == goal.most, effort, 4))
         # In log-likelihood. Long data leave a relative gain of no account well before that.
         tolerance = jnp.where(move == POLISH, 0.01, 1.0) / effort / jnp.minimum(goal.n, 5000)
-        knots, found = descend(curves, knots, count, degree, steps.astype(jnp.int32), tolerance)
-        here = Visits(knots, count, found.rss, found.estimate)
-        return _Walk(
-            here, found.worth, _either(goal.score(here) <= goal.score(walk.best), here, walk.best)
+        noise = prior * jnp.nan_to_num(walk.least_rss, posinf=0) / goal.n
+        knots, found = descend(
+            ground.with_noise(noise).curves,
+            knots,
+            count,
+            degree,
+            steps.astype(jnp.int32),
+            tolerance,
         )
+        here = Visits(knots, count, found.rss, found.estimate)
+        best = _either(goal.score(here) <= goal.score(walk.best), here, walk.best)
+        return _Walk(here, found.worth, best, jnp.fmin(walk.least_rss, found.rss))
 
     def step(walk: _Walk, line: tuple[Array, ...]) -> tuple[_Walk, Visits]:
         move, count, best = line[0], walk.here.count, walk.best.count
@@ -183,7 +216,7 @@ def _search(ground: Ground, goal: Goal, room: int, rounds: int, effort: int) -> 
 
     ones = jnp.ones(room, sites.dtype)
     start = Visits(ones, jnp.int32(0), ones[0] * jnp.inf, unknown(ones, degree).estimate)
-    return lax.scan(step, _Walk(start, ones, start), _script(room, rounds))[1]
+    return lax.scan(step, _Walk(start, ones, start, start.rss), _script(room, rounds))[1]
 
 
 def _either(condition: Array, first: Visits, second: Visits) -> Visits:

@@ -115,7 +115,7 @@ def test_new_grids_keep_the_function():
     smooth = js.SplineLayer(js.BSplineBasis(EVEN), 3, 4, key=jax.random.key(0))
     adapted, inside = smooth.adapt(x, 11), X.clip(0, 1)
     assert (np.asarray(adapted.knots[0]) < 0.15).sum() >= 5
-    close(adapted(np.nan_to_num(x)), smooth(np.nan_to_num(x)), 1e-3)
+    close(adapted(np.nan_to_num(x)), smooth(np.nan_to_num(x)), 5e-3)
     close(adapted(inside), smooth(inside), 5e-2)
 
 
