@@ -39,7 +39,7 @@ def in_chunks(
     """
     from tqdm.auto import tqdm  # slow to import, and needed only here
 
-    shapes = [getattr(array, "shape", ()) for array in arrays]
+    shapes: list[Any] = [getattr(array, "shape", ()) for array in arrays]
     if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1 or not shapes[0][0]:
         raise ValueError(
             f"give arrays with the same number of rows, at least one; found shapes {shapes}. Let "

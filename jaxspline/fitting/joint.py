@@ -23,13 +23,12 @@ def choose_jointly(method: Method, data: Data, smoothness: Smoothness) -> Smooth
     return Smoothness("joint", search.stationary(_slope, log_lam, interior, inputs))
 
 
-def _over_curves(
-    function: Callable[..., Any], method: Method, data: Data, smoothness: Smoothness, shared: Any
-) -> Any:
+def _over_curves(function: Callable[..., Any], inputs: Any, shared: Any) -> Any:
     """`function(method, solver, log unit of lam, say, target df, shared)` for each curve.
 
     A curve that failed, or that is the same at every lam, has no say.
     """
+    method, data, smoothness = inputs
 
     def one(method: Method, smoothness: Smoothness, shared: Any, *columns: Any) -> Any:
         posed = method.pose(Data(*columns), smoothness, smoothness.lam_status())
@@ -54,7 +53,7 @@ def _total_pulls(log_lam: Array, inputs: Any) -> list[Array]:
         own = criteria.pulls(criterion, solver, at - log_unit, target)
         return [jnp.where(say > 0, say * pull, 0) for pull in own]
 
-    return [pull.sum() for pull in _over_curves(pulls, *inputs, log_lam)]
+    return [pull.sum() for pull in _over_curves(pulls, inputs, log_lam)]
 
 
 def _slope(log_lam: Array, inputs: Any) -> Array:
@@ -78,7 +77,7 @@ def _search(method: Method, data: Data, smoothness: Smoothness) -> tuple[Array, 
         room = jnp.where(say > 0, jnp.stack([target - sizes.least_df, sizes.most_df - target]), 0)
         return counts, *ends, jnp.where(counts, say * scores, 0), room
 
-    counts, lo, hi, scores, room = _over_curves(survey, *inputs, None)
+    counts, lo, hi, scores, room = _over_curves(survey, inputs, None)
     start, stop = (
         jnp.where(counts, lo, jnp.inf).min(initial=jnp.inf),
         jnp.where(counts, hi, -jnp.inf).max(initial=-jnp.inf),

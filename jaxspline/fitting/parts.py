@@ -47,7 +47,7 @@ def fit_in_parts(
 
     results: Any = None
     for start in overlapping_starts(batch[axis], size):
-        rows = [None if c is None else part(c, c.shape[:-1], start) for c in columns]
+        rows: Any = [None if c is None else part(c, c.shape[:-1], start) for c in columns]
         own = fit(
             Columns(*rows),
             part(smoothness, smoothness.shape, start),

@@ -23,7 +23,7 @@ class Smoothness(Pytree):
     rule: str = static()
     value: Any
     # Whether one lam is to be chosen for the whole batch.
-    joint: bool = static(False)
+    joint: bool = static(default=False)
 
     @staticmethod
     def read(

@@ -1,4 +1,4 @@
-"""Knots that no optimiser can touch, because they are text in a pytree's structure."""
+"""A layer's knots. No optimiser can touch them, because they are text in its pytree structure."""
 
 import functools
 import json
@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.bspline import BSplineBasis
-from jaxspline.bases.knots import stretch_gaps
+from jaxspline.bases.knots import host_quantiles, stretch_gaps
 from jaxspline.bases.natural import NaturalBasis
 from jaxspline.bases.periodic import PeriodicBasis
 from jaxspline.bases.spline import check_basis
@@ -18,6 +18,9 @@ from jaxspline.bases.truncated import TruncatedPowerBasis
 from jaxspline.support.arrays import is_traced
 from jaxspline.support.origin import Origin
 from jaxspline.support.status import Status
+
+# Adapted knots are this part even, so that no stretch of the range is left without any.
+EVEN_SHARE = 0.1
 
 _KINDS = {
     kind.__name__: kind for kind in (BSplineBasis, NaturalBasis, PeriodicBasis, TruncatedPowerBasis)
@@ -70,6 +73,27 @@ def for_each(basis: Basis, rows: int) -> Any:
     if basis.batch_shape:
         return basis
     return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (rows, *leaf.shape)), basis)
+
+
+def subdivided(knots: Any, parts: int) -> Any:
+    """Rows of knots with each span cut into equal parts. A repeated knot is repeated no further."""
+    gaps, fractions = np.diff(knots), np.arange(parts) / parts
+    kept = np.any(gaps > 0, axis=0)[:, None] | (fractions == 0)
+    return np.c_[(knots[:, :-1, None] + gaps[..., None] * fractions)[:, kept], knots[:, -1]]
+
+
+def adapted(basis: Basis, rows: Any, n_interior: int) -> Any:
+    """Knots near the quantiles of each row of offsets, or even ones where it has no spread."""
+    lo, hi = np.asarray(basis.offsets, float)[:, [0, -1]].T
+    rows = np.where(np.isfinite(rows), rows, np.nan)
+    if basis.periodic:
+        rows = np.c_[lo[:, None] + (rows - lo[:, None]) % (hi - lo)[:, None], lo, hi]
+    knots = host_quantiles(rows, n_interior + 2)
+    rounding = 64 * knots.shape[1] * np.finfo(basis.offsets.dtype).eps * abs(knots).max(axis=1)
+    has_spread = np.fmax.reduce(rows, axis=1) - np.fmin.reduce(rows, axis=1) > rounding
+    lo, hi = np.where(has_spread, knots[:, 0], lo), np.where(has_spread, knots[:, -1], hi)
+    even = np.linspace(lo, hi, n_interior + 2, axis=1)
+    return np.where(has_spread[:, None], knots + EVEN_SHARE * (even - knots), even)
 
 
 def is_even(basis: Basis) -> bool:

@@ -3,169 +3,25 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxspline.bases.basis import Basis
-from jaxspline.bases.knots import quantile_knots
-from jaxspline.bases.penalties import Penalty
-from jaxspline.bases.spline import Spline, assemble_spline
-from jaxspline.models import contraction, grid
+from jaxspline.models import contraction
+from jaxspline.models.featurewise import Featurewise
 from jaxspline.polynomial.curve import PiecewisePolynomial
-from jaxspline.support.arrays import is_traced, matmul, nan_unless
+from jaxspline.support.arrays import matmul, nan_unless
 from jaxspline.support.checks import whole_number
-from jaxspline.support.host import ArrayLike, cast, precision, read
-from jaxspline.support.origin import Origin, Points
-from jaxspline.support.pytree import Pytree, static
+from jaxspline.support.host import ArrayLike
+from jaxspline.support.origin import Points
 
 # The size of the random bends that a layer starts with, beside its straight part.
 BEND = 0.1
-# Adapted knots are this part even, so that no stretch of the range is left without any.
-EVEN_SHARE = 0.1
 
 
-class _Splines(Pytree):
-    """Splines of each input, with coefficients of shape (inputs, size, ...)."""
-
-    coef: Array
-    # For each input, the log of the factor on each gap between its knots; None if they are fixed.
-    knot_moves: Array | None
-    grid: str = static()
-
-    def _start(self, basis: Basis, inputs: int, learn_knots: bool) -> Basis:
-        """Set all but the coefficients, and return a basis with a row for each input."""
-        self._set(grid=grid.freeze(basis, inputs))
-        dtype, gaps = precision(basis.offsets), basis.offsets.shape[-1] - 1
-        self._set(knot_moves=jnp.zeros((inputs, gaps), dtype) if learn_knots else None)
-        return grid.for_each(grid.thaw(self.grid, dtype), inputs)
-
-    @property
-    def basis(self) -> Basis:
-        """As it now is, with a row of knots for each input."""
-        fixed = grid.thaw(self.grid, self.coef.dtype)
-        return grid.for_each(grid.moved(fixed, self.knot_moves), len(self.coef))
-
-    @property
-    def knots(self) -> Any:
-        return self.basis.knots
-
-    @property
-    def splines(self) -> Spline:
-        """All the curves, as a batch whose last axis is the input."""
-        coef = jnp.moveaxis(self.coef, (0, 1), (-2, -1))
-        return assemble_spline(self.basis, coef, Origin.zero(coef.shape[:-1], coef.dtype))
-
-    def roughness(self, order: int = 2) -> Array:
-        """The sum over all the splines of the integral of the squared `order`-th derivative."""
-        return _roughness(self, Penalty.checked("derivative", order, self.basis))
-
-    def regrid(self, basis: Basis) -> Self:
-        """On another basis, with the nearest function: the same one, if the knots are all kept.
-
-        Shapes change, so start the optimiser afresh.
-        """
-        new = self._replace()
-        rows = new._start(basis, len(self.coef), self.knot_moves is not None)
-        nearest = self.splines.project(rows).working.astype(self.coef.dtype)
-        moves = None if new.knot_moves is None else new.knot_moves.astype(nearest.dtype)
-        return new._replace(coef=jnp.moveaxis(nearest, (-2, -1), (0, 1)), knot_moves=moves)
-
-    def refine(self, factor: int = 2) -> Self:
-        """The same function, with each span cut into `factor` equal ones."""
-        basis, parts = self._host_basis(), whole_number(factor, "factor", 1)
-        knots = np.asarray(basis.offsets, float)
-        steps = np.diff(knots)[..., None] * (np.arange(parts) / parts)
-        finer = np.c_[(knots[:, :-1, None] + steps).reshape(len(knots), -1), knots[:, -1]]
-        if (np.diff(knots) == 0).all(axis=0).any():  # a repeated knot is repeated no further
-            finer = finer[
-                :,
-                np.r_[
-                    ((np.diff(knots) > 0).any(axis=0)[:, None] | (np.arange(parts) == 0)).ravel(),
-                    True,
-                ],
-            ]
-        return self.regrid(basis._replace(offsets=finer))
-
-    def adapt(self, x: ArrayLike, n_interior: int | None = None) -> Self:
-        """The nearest function on knots near the quantiles of each input, over its range.
-
-        An input with no spread keeps its range, and so does a periodic one.
-        """
-        basis, points = self._host_basis(), self._points(x)
-        if is_traced(points):
-            raise TypeError(
-                "x is traced, but adapt changes the layer's structure. Call it outside jit."
-            )
-        old = np.asarray(basis.offsets, float)
-        count = old.shape[1] - 2 if n_interior is None else whole_number(n_interior, "n_interior")
-        columns = np.asarray(_offsets(basis, points), float).T
-        columns = np.where(np.isfinite(columns), columns, np.nan)
-        if basis.periodic:
-            columns = np.c_[
-                old[:, :1] + (columns - old[:, :1]) % np.ptp(old, axis=1)[:, None], old[:, [0, -1]]
-            ]
-        width = np.fmax.reduce(columns, axis=1) - np.fmin.reduce(columns, axis=1)
-        spread = width > 64 * (count + 1) * np.finfo(self.coef.dtype).eps * np.fmax.reduce(
-            abs(columns), axis=1
-        )
-        even = np.linspace(old[:, 0], old[:, -1], count + 2, axis=1)
-        knots = np.where(
-            spread[:, None], quantile_knots(np.c_[columns, np.nan * width], count), even
-        )
-        knots += EVEN_SHARE * (np.linspace(knots[:, 0], knots[:, -1], count + 2, axis=1) - knots)
-        return self.regrid(basis._replace(offsets=knots))
-
-    def _host_basis(self) -> Basis:
-        if is_traced(self):
-            raise TypeError("a new grid changes the layer's structure. Make it outside jit.")
-        return self.basis
-
-    def _points(self, x: ArrayLike) -> Points:
-        values, inputs = read(x, "x", dates=True), len(self.coef)
-        if self.coef.ndim != self._rank:
-            raise ValueError(
-                f"this is a stack of layers, with coef of shape {self.coef.shape}. Use jax.vmap."
-            )
-        if values.shape[-1:] != (inputs,):
-            raise ValueError(
-                f"x must have {inputs} inputs on its last axis, found shape {values.shape}."
-            )
-        dtype = precision(self.coef, values)
-        origin = grid.thaw(self.grid, dtype).origin
-        if origin.high.any():
-            return Points.exactly(origin.checked(values), dtype)
-        return Points((cast(origin.checked(values), dtype),), True)
-
-    @property
-    def _rank(self) -> int:
-        raise NotImplementedError
-
-    def _inputs(self, points: Points) -> tuple[Basis, bool, Array, Array, Array]:
-        """The basis, whether it is even, coef, finite rows of x and where they are valid."""
-        dtype = points.terms[0].dtype
-        own = jax.tree.map(lambda leaf: leaf.astype(dtype), self)
-        basis, even = own.basis, self.knot_moves is None and grid.is_even(own.basis)
-        x, lo, hi = _offsets(basis, points), basis.offsets[None, :, 0], basis.offsets[None, :, -1]
-        valid = (x >= lo) & (x <= hi) if basis.extrapolate == "nan" else jnp.isfinite(x)
-        return basis, even and basis.degree > 0, own.coef, jnp.where(valid, x, lo), valid
-
-    def _describe(self) -> str:
-        basis = grid.thaw(self.grid, self.coef.dtype)
-        return (
-            f"coef of shape {self.coef.shape}, learn_knots={self.knot_moves is not None}, {basis!r}"
-        )
-
-
-def _offsets(basis: Basis, points: Points) -> Array:
-    rows = jax.tree.map(lambda term: term.reshape(-1, term.shape[-1]), points)
-    return jax.tree.map(lambda leaf: leaf[None], basis.origin).offsets(rows)
-
-
-class SplineLayer(_Splines):
+class SplineLayer(Featurewise):
     """Each output is a sum of one learned spline of each input: shape (..., n_in) to (..., n_out).
 
     It starts as a random linear map with slight bends, scaled so that inputs within the knots give
@@ -190,16 +46,12 @@ class SplineLayer(_Splines):
         n_in, n_out = whole_number(n_in, "n_in", 1), whole_number(n_out, "n_out", 1)
         self._set(coef=_random_coef(self._start(basis, n_in, learn_knots), n_out, key))
 
-    @property
-    def _rank(self) -> int:
-        return 3
-
     def __call__(self, x: ArrayLike) -> Array:
         """A row with a NaN gives NaN, and adds nothing to any gradient."""
-        return _apply_layer(self, self._points(x))
+        return _apply_layer(self, self._points(x, rank=3))
 
 
-class SplineActivation(_Splines):
+class SplineActivation(Featurewise):
     """A learned spline for each feature: shape (..., features) to the same.
 
     Args:
@@ -223,12 +75,8 @@ class SplineActivation(_Splines):
         rows = self._start(basis, whole_number(features, "features", 1), learn_knots)
         self._set(coef=_nearest_coef(rows, lambda x, basis: start(basis.origin.add_to(x))))
 
-    @property
-    def _rank(self) -> int:
-        return 2
-
     def __call__(self, x: ArrayLike) -> Array:
-        return _apply_activation(self, self._points(x))
+        return _apply_activation(self, self._points(x, rank=2))
 
 
 def _centres(basis: Basis) -> Array:
@@ -272,20 +120,14 @@ def _nearest_coef(basis: Basis, function: Callable[[Array, Basis], Array]) -> Ar
 
 @jax.jit
 def _apply_layer(layer: SplineLayer, points: Points) -> Array:
-    *inputs, valid = layer._inputs(points)
-    sums = nan_unless(valid.all(axis=1, keepdims=True), contraction.spline_sums(*inputs))
+    basis, even, coef, x, valid = layer._inputs(points)
+    sums = nan_unless(
+        valid.all(axis=1, keepdims=True), contraction.spline_sums(basis, even, coef, x)
+    )
     return sums.reshape(*points.shape[:-1], layer.coef.shape[-1])
 
 
 @jax.jit
 def _apply_activation(activation: SplineActivation, points: Points) -> Array:
-    *inputs, valid = activation._inputs(points)
-    return nan_unless(valid, contraction.splines(*inputs)).reshape(points.shape)
-
-
-@partial(jax.jit, static_argnames="penalty")
-def _roughness(splines: _Splines, penalty: Penalty) -> Array:
-    def one(basis: Basis, coef: Array) -> Array:
-        return (matmul(penalty.root(basis, 1.0), coef) ** 2).sum()
-
-    return jax.vmap(one)(splines.basis, splines.coef).sum()
+    basis, even, coef, x, valid = activation._inputs(points)
+    return nan_unless(valid, contraction.splines(basis, even, coef, x)).reshape(points.shape)

@@ -29,8 +29,8 @@ def _reduce(lower: Array, diagonal: Array, upper: Array, rhs: Array) -> Array:
     def step(level: Array, rows: Array) -> Array:
         lower, upper, rhs = rows
         before, after = jnp.roll(rows, 2**level, axis=1), jnp.roll(rows, -(2**level), axis=1)
-        rows = [-lower * before[0], -upper * after[1], rhs - lower * before[2] - upper * after[2]]
-        return jnp.stack(rows) / (1 - lower * before[1] - upper * after[0])[None]
+        new = [-lower * before[0], -upper * after[1], rhs - lower * before[2] - upper * after[2]]
+        return jnp.stack(new) / (1 - lower * before[1] - upper * after[0])[None]
 
     rows = jnp.stack([lower.at[0].set(0), upper.at[-1].set(0), rhs]) / diagonal[None]
     return lax.fori_loop(0, 8, step, rows)[2]

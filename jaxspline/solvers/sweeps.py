@@ -73,10 +73,10 @@ def _forward(store: bool, scales: Scales, start: Message, chain: Chain) -> tuple
     zero = jnp.zeros_like(scales.noise)
 
     def step(state: Any, site: Chain) -> tuple[Any, Any]:
-        before, cost, *growth = state
+        before, cost, excess, logs = state
         seen, added = observe(before, site.y, scales.noise_at(site.weights))
         moved, fraction = advance(seen, site.gaps, scales.diffusion)
-        return (moved, cost + added, *_grow(*growth, fraction)), before if store else None
+        return (moved, cost + added, *_grow(excess, logs, fraction)), before if store else None
 
     (last, cost, excess, logs), lefts = tight_scan(
         step, (start, zero, zero, zero), chain, fused=not store

@@ -170,6 +170,7 @@ _mapped = jax.custom_jvp(_values, nondiff_argnums=(0,))
 
 
 def _mapped_jvp(job: _Job, primals: Any, tangents: Any) -> Any:
+    structure: Any
     leaves, structure = jax.tree.flatten(primals[0])
     changes = dict(enumerate(structure.flatten_up_to(tangents[0])))
     changes = {i: change for i, change in changes.items() if not isinstance(change, SymbolicZero)}

@@ -7,7 +7,7 @@ from typing import Any, Self, dataclass_transform
 import jax
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING) -> Any:
     """Mark a field as part of the tree's structure: a new value of it recompiles."""
     return dataclasses.field(default=default, metadata={"static": True})
 

@@ -17,11 +17,12 @@ from jaxspline.solvers.adaptive import Estimate, adapt
 from jaxspline.support.arrays import divide, einsum
 from jaxspline.support.batching import first_row
 from jaxspline.tuning.knot_descent import unit_basis
-from jaxspline.tuning.knot_search import Goal, Ground, Visits, extent
+from jaxspline.tuning.knot_ground import Ground, extent
+from jaxspline.tuning.knot_search import Goal, Visits, explore
 
-# On the scale of n log(RSS): the charges for a free knot, for a smoother's degree of freedom and
-# for searching at all, and the difference that makes a weight e times smaller.
-PER_KNOT, PER_DF, FOR_SEARCHING, TEMPERATURE = 8.0, 4.0, 24.0, 6.0
+# On the scale of n log(RSS): the charges for a smoother's degree of freedom and for searching
+# for knots at all, and the difference that makes a weight e times smaller.
+PER_DF, FOR_SEARCHING, TEMPERATURE = 4.0, 24.0, 6.0
 # The charge for each factor of e by which a smoother's range exceeds twice that of y.
 PER_SWING = 10.0
 KNOT_SETS = 3
@@ -47,9 +48,9 @@ def average(ground: Ground, room: int, most_knots: Array) -> Average:
     orders = sorted({min(2, degree), min(3, degree)})
     smooth = adapt(unit_basis(even, degree), curve.observations(), ground.n, orders)
     ground = ground.with_noise((smooth.rss / jnp.maximum(ground.n - smooth.df, 1)).min())
-    visits, goal = ground.explore(room, most_knots, PER_KNOT)
+    visits, goal = explore(ground, room, most_knots)
     sets = _best_distinct(visits, goal)
-    free = sets.estimate._replace(df=sets.estimate.df + sets.count.astype(even.dtype))
+    free = sets.estimate._replace(df=sets.estimate.df + sets.n_interior.astype(even.dtype))
 
     of_smooth, of_sets = _weigh(smooth, sets, goal, ground)
     knots = jnp.sort(jnp.concatenate([even, sets.knots.ravel()]))
@@ -82,7 +83,7 @@ def _best_distinct(visits: Visits, goal: Goal) -> Visits:
     """The best knot sets, best first. Visits with the same count and score are the same set."""
     scores = goal.score(visits)
     order = jnp.argsort(scores)
-    scores, counts = scores[order], visits.count[order]
+    scores, counts = scores[order], visits.n_interior[order]
     same = (abs(scores[:, None] - scores[None, :]) < 0.1) & (counts[:, None] == counts[None, :])
     spare = jnp.tril(same, -1).any(axis=1) | ~jnp.isfinite(scores)
     places = jnp.nonzero(~spare, size=KNOT_SETS, fill_value=0)[0]

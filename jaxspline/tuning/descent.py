@@ -12,7 +12,8 @@ from jaxspline.bases.knots import spread, stretch_gaps
 from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import divide, frozen, root
-from jaxspline.tuning.knot_search import MAX_DEGREE, MAX_KNOTS, Ground
+from jaxspline.tuning.knot_ground import Ground
+from jaxspline.tuning.knot_search import MAX_DEGREE, MAX_KNOTS, best_knots
 from jaxspline.tuning.loss import Problem, least
 from jaxspline.tuning.models import Trial
 
@@ -161,7 +162,7 @@ def _searched_knots(problem: Problem) -> Array:
     basis: Any = getattr(problem.model, "basis", None)
     knots, sample = basis.offsets, jax.tree.map(lambda leaf: leaf[None], problem.sample)
     ground = Ground.of(frozen(sample), basis.degree, frozen((knots[0], knots[-1])))
-    found = jnp.pad(ground.best_knots(knots.size - 2, thorough=False), 1, constant_values=(0, 1))
+    found = jnp.pad(best_knots(ground, knots.size - 2, thorough=False), 1, constant_values=(0, 1))
     given = (knots - knots[0]) / (knots[-1] - knots[0])
     return spread(knots[0], knots[-1], 0.98 * found + 0.02 * given)
 

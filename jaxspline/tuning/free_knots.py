@@ -30,7 +30,8 @@ from jaxspline.support.origin import Origin
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
 from jaxspline.tuning import averaging
-from jaxspline.tuning.knot_search import FAINT_PRIOR, MAX_DEGREE, MAX_KNOTS, Ground, extent
+from jaxspline.tuning.knot_ground import Ground, extent
+from jaxspline.tuning.knot_search import FAINT_PRIOR, MAX_DEGREE, MAX_KNOTS, best_knots, explore
 
 
 class KnotChoice(Pytree):
@@ -109,14 +110,14 @@ def free_knot_spline(
 
 class _Plan(NamedTuple):
     degree: int
-    count: int | None
+    n_interior: int | None
     limit: int | None
 
     def most_knots(self, n: Any, xp: Any = jnp) -> Any:
         return xp.clip(n // 12, 40, 120) if self.limit is None else 0 * n + self.limit
 
     def room(self, size: int) -> int:
-        return int(self.most_knots(size, np)) if self.count is None else self.count
+        return int(self.most_knots(size, np)) if self.n_interior is None else self.n_interior
 
 
 @partial(jax.jit, static_argnames="plan")
@@ -124,10 +125,10 @@ def _fit_apart(origin: Origin, data: Data, plan: _Plan) -> Fit:
     def one(origin: Origin, *columns: Any) -> Fit:
         sample = clean(Data(*columns), origin)
         ground = Ground.of(jax.tree.map(lambda leaf: leaf[None], sample), plan.degree)
-        if plan.count is None:
+        if plan.n_interior is None:
             return _averaged(sample, ground, origin, plan)
-        basis = _basis(ground, ground.best_knots(plan.count), origin)
-        return _least_squares(sample, basis, plan.count)
+        basis = _basis(ground, best_knots(ground, plan.n_interior), origin)
+        return _least_squares(sample, basis, plan.n_interior)
 
     origin, data = _without_derivatives(common_precision((origin, data)))
     points = max(data.y.shape[-1], 8 * (plan.room(data.y.shape[-1]) + 8) ** 2)
@@ -143,17 +144,17 @@ def _fit_together(origin: Origin, data: Data, plan: _Plan) -> Fit:
         lambda leaf: leaf.reshape(math.prod(batch), *leaf.shape[len(batch) :]), samples
     )
     ground = Ground.of(rows, plan.degree)
-    if plan.count is None:
+    if plan.n_interior is None:
         most = plan.most_knots(rows.n.max())
-        visits, goal = ground.explore(min(plan.room(size), size), most, averaging.PER_KNOT)
+        visits, goal = explore(ground, min(plan.room(size), size), most)
         knots, count, *_ = jax.tree.map(lambda leaf: leaf[goal.score(visits).argmin()], visits)
     else:
-        knots, count = ground.best_knots(plan.count), jnp.int32(plan.count)
+        knots, count = best_knots(ground, plan.n_interior), jnp.int32(plan.n_interior)
     basis, count = _basis(ground, knots, origin), count.astype(knots.dtype)
     each = count / jnp.maximum((rows.status == 0).sum(dtype=count.dtype), 1)
 
     def one(sample: Sample, basis: Basis, count: Array, each: Array) -> Fit:
-        choice = KnotChoice(basis, count, jnp.ones_like(count)) if plan.count is None else None
+        choice = KnotChoice(basis, count, jnp.ones_like(count)) if plan.n_interior is None else None
         return _least_squares(sample, basis, each)._replace(selection=choice)
 
     points = OnBasis(basis, Penalty.bridging(plan.degree)).footprint(size)
@@ -205,7 +206,9 @@ def _averaged(sample: Sample, ground: Ground, origin: Origin, plan: _Plan) -> Fi
     rss = (sample.weights.astype(residuals.dtype) * residuals**2).sum()
     fit = _assemble(basis, found.estimate._replace(rss=rss), sample, jnp.full_like(rss, jnp.inf))
     best = _basis(ground, found.best.knots, origin)
-    return fit._replace(selection=KnotChoice(best, found.best.count.astype(rss.dtype), found.share))
+    return fit._replace(
+        selection=KnotChoice(best, found.best.n_interior.astype(rss.dtype), found.share)
+    )
 
 
 def _assemble(basis: Basis, estimate: Estimate, sample: Sample, unbounded_variance: Array) -> Fit:

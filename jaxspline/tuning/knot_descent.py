@@ -4,7 +4,7 @@ Here x runs from 0 to 1. There is room for a fixed number of interior knots, and
 wait at 1. Knots may pass through each other, so they meet at a kink without slowing down.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,8 +72,9 @@ def survey(curves: Curves, knots: Array, degree: int) -> Landscape:
     basis = unit_basis(knots, degree)
     if len(curves.x) == 1:
         return _survey_one(basis, first_row(curves))
-    each = jax.vmap(_survey_one, (None, 0))(basis, curves)
-    return Landscape(*(part.sum(axis=0) for part in each[:-1]), first_row(each.estimate))
+    each: Any = jax.vmap(_survey_one, (None, 0))(basis, curves)
+    totals = jax.tree.map(lambda part: part.sum(axis=0), each._replace(estimate=None))
+    return totals._replace(estimate=first_row(each.estimate))
 
 
 def _survey_one(basis: Basis, curve: Curves) -> Landscape:

@@ -1,22 +1,21 @@
 """The search for free knots: add, drop and relocate them, with a descent after every move."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxspline.bases.knots import count_distinct, quantiles, widen
-from jaxspline.fitting.data import Sample
 from jaxspline.solvers.adaptive import Estimate
-from jaxspline.solvers.penalized import log_geometric_mean
-from jaxspline.solvers.summary import ROUNDING
-from jaxspline.support.arrays import divide, epsilon, only_if
-from jaxspline.tuning.knot_descent import Curves, descend, unknown
-from jaxspline.tuning.knot_insertion import BINS, best_place, binned
+from jaxspline.support.arrays import divide, only_if
+from jaxspline.tuning.knot_descent import descend, unknown
+from jaxspline.tuning.knot_ground import Ground
+from jaxspline.tuning.knot_insertion import best_place, binned
 
 MAX_KNOTS, MAX_DEGREE = 200, 5
+# On the scale of n log(RSS), the charge for a knot, and for each further curve that shares it.
+PER_KNOT, PER_SHARER = 8.0, 3.0
 # While climbing to an unknown count, give up after this many knots in a row have not paid.
 PATIENCE = 7
 # Least squares alone may put a tall spike between two points for next to no gain. This much of a
@@ -31,7 +30,7 @@ class Visits(NamedTuple):
     """The knot sets that the search descended to."""
 
     knots: Array
-    count: Array
+    n_interior: Array
     rss: Array
     estimate: Estimate
 
@@ -50,102 +49,34 @@ class Goal(NamedTuple):
         return self.n / jnp.maximum(self.n - parameters - 1, 1e-3)
 
     def score(self, visits: Visits) -> Array:
-        count = visits.count.astype(self.n.dtype)
+        count = visits.n_interior.astype(self.n.dtype)
         charge = self.charge * count * self.crowding(2 * count + 4)
         score = self.n * jnp.log(visits.rss + self.floor) + charge
-        allowed = (visits.count >= self.fewest) & (visits.count <= self.most)
+        allowed = (visits.n_interior >= self.fewest) & (visits.n_interior <= self.most)
         return jnp.where(allowed & ~jnp.isnan(score), score, jnp.inf)
 
 
-class Ground(NamedTuple):
-    """The data as the search sees them, with x running from 0 to 1 between `lo` and `hi`."""
-
-    curves: Curves
-    # Rising quantiles of x.
-    sites: Array
-    lo: Array
-    hi: Array
-    n: Array
-    # Of the x, over all curves.
-    distinct: Array
-    # A residual sum that rounding and the least stiffness may cause.
-    floor: Array
-    degree: int
-
-    @staticmethod
-    def of(samples: Sample, degree: int, ends: tuple[Array, Array] | None = None) -> "Ground":
-        """From a row for each curve. Points beyond the ends are left out."""
-        present = samples.present & (samples.status == 0)[:, None]
-        lo, hi = ends or (
-            jnp.where(present, samples.x, jnp.inf).min(),
-            jnp.where(present, samples.x, -jnp.inf).max(),
-        )
-        lo, hi = widen(*(jnp.where(present.any(), end, 0) for end in (lo, hi)))
-        present &= (samples.x >= lo) & (samples.x <= hi)
-        x = jnp.where(present, divide(samples.x - lo, hi - lo), 0).clip(0, 1)
-        pooled = jnp.where(present, x, jnp.nan).ravel()
-        sites = jnp.nan_to_num(quantiles(pooled, BINS + 1)).clip(0, 1).at[0].set(0).at[-1].set(1)
-        # Each curve was scaled by itself, but the sum is to be in the user's units.
-        log_scale = 2 * jnp.log(samples.units.y_scale) + jnp.log(samples.units.weight_scale)
-        log_scale = jnp.where((present & (samples.y != 0)).any(axis=1), log_scale, -jnp.inf)
-        scale = jnp.exp(jnp.nan_to_num(log_scale - log_scale.max()))[:, None]
-        weights = jnp.where(present, samples.weights.astype(x.dtype) * scale, 0)
-        n = present.sum(dtype=x.dtype)
-        typical = jnp.exp(log_geometric_mean(weights)) + jnp.zeros_like(log_scale)
-        curves = Curves(x, samples.y, weights, typical * epsilon(x) ** 1.25)
-        floor = 100 * curves.stiffness.sum() + n * typical[0] * (ROUNDING * epsilon(x)) ** 2
-        return Ground(curves, sites, lo, hi, n, count_distinct(pooled), floor, degree)
-
-    def quantile_knots(self, count: Array, room: int) -> Array:
-        fractions = jnp.arange(1, room + 1, dtype=count.dtype) / (count + 1)
-        knots = jnp.interp(fractions, jnp.linspace(0, 1, BINS + 1, dtype=count.dtype), self.sites)
-        # No span is so narrow that a third derivative overflows.
-        return jnp.where(fractions < 1, 0.999 * knots + 0.001 * fractions, 1)
-
-    def with_noise(self, variance: Array) -> "Ground":
-        """With a prior that neighbouring coefficients differ by about the range of y."""
-        extents = extent(self.curves.y, self.curves.weights > 0)
-        stiffness = jnp.fmax(self.curves.stiffness, divide(variance, extents**2))
-        return self._replace(curves=self.curves._replace(stiffness=stiffness))
-
-    def _goal(self, charge: float, fewest: Array, most: Array) -> Goal:
-        n = jnp.maximum(self.n, 1)
-        return Goal(n, self.floor, charge + jnp.zeros_like(n), fewest, most)
-
-    def best_knots(self, count: int, *, thorough: bool = True) -> Array:
-        """The least-squares knots."""
-        if not count:
-            return self.sites[:0]
-        goal = self._goal(0.0, jnp.int32(count), jnp.int32(count))
-        visits = _search(
-            self,
-            goal,
-            count + 2,
-            rounds=2 * count + 4 if thorough else 4,
-            effort=8,
-            prior=FAINT_PRIOR,
-        )
-        return visits.knots[goal.score(visits).argmin(), :count]
-
-    def explore(self, room: int, most: Array, charge: float) -> tuple[Visits, Goal]:
-        """Good knot sets of any size, for this charge on each knot of each curve's."""
-        curves = (self.curves.weights > 0).any(axis=1).sum(dtype=self.n.dtype)
-        points = jnp.minimum(divide(self.n, curves), self.distinct)
-        most = jnp.minimum(most, (points - self.degree - 2) // 2).clip(0, room)
-        goal = self._goal(charge, jnp.int32(0), most.astype(jnp.int32))
-        # A shared knot brings a coefficient to every curve.
-        goal = goal._replace(charge=goal.charge + 3 * jnp.maximum(curves - 1, 0))
-        return _search(self, goal, room, rounds=2, effort=4, prior=1.0), goal
+def best_knots(ground: Ground, count: int, *, thorough: bool = True) -> Array:
+    """The least-squares knots."""
+    if not count:
+        return ground.sites[:0]
+    n, rounds = jnp.maximum(ground.n, 1), 2 * count + 4 if thorough else 4
+    goal = Goal(n, ground.floor, 0 * n, jnp.int32(count), jnp.int32(count))
+    visits = _search(ground, goal, count + 2, rounds, effort=8, prior=FAINT_PRIOR)
+    return visits.knots[goal.score(visits).argmin(), :count]
 
 
-def extent(y: Array, present: Array) -> Array:
-    """The range of each row's present values, or zero."""
-    return jnp.maximum(
-        y.max(-1, initial=-jnp.inf, where=present) - y.min(-1, initial=jnp.inf, where=present), 0
-    )
+def explore(ground: Ground, room: int, most: Array) -> tuple[Visits, Goal]:
+    """Good knot sets of any size up to `most`."""
+    curves = (ground.curves.weights > 0).any(axis=1).sum(dtype=ground.n.dtype)
+    points = jnp.minimum(divide(ground.n, curves), ground.distinct)
+    most = jnp.minimum(most, (points - ground.degree - 2) // 2).clip(0, room).astype(jnp.int32)
+    charge = PER_KNOT + PER_SHARER * jnp.maximum(curves - 1, 0)
+    goal = Goal(jnp.maximum(ground.n, 1), ground.floor, charge, jnp.int32(0), most)
+    return _search(ground, goal, room, rounds=2, effort=4, prior=1.0), goal
 
 
-def _script(room: int, rounds: int) -> tuple[np.ndarray, ...]:
+def _script(room: int, rounds: int) -> Any:
     """Each move, and for a relocation its turn and how many neighbours it drops."""
     moves = [(POLISH, 0, 0)] + [(CLIMB, 0, 0)] * room + [(PRUNE, 0, 0)] * room
     for turn in range(rounds):
@@ -193,20 +124,14 @@ def _search(
         # In log-likelihood. Long data leave a relative gain of no account well before that.
         tolerance = jnp.where(move == POLISH, 0.01, 1.0) / effort / jnp.minimum(goal.n, 5000)
         noise = prior * jnp.nan_to_num(walk.least_rss, posinf=0) / goal.n
-        knots, found = descend(
-            ground.with_noise(noise).curves,
-            knots,
-            count,
-            degree,
-            steps.astype(jnp.int32),
-            tolerance,
-        )
+        tamed = ground.with_noise(noise).curves
+        knots, found = descend(tamed, knots, count, degree, steps.astype(jnp.int32), tolerance)
         here = Visits(knots, count, found.rss, found.estimate)
         best = _either(goal.score(here) <= goal.score(walk.best), here, walk.best)
         return _Walk(here, found.worth, best, jnp.fmin(walk.least_rss, found.rss))
 
     def step(walk: _Walk, line: tuple[Array, ...]) -> tuple[_Walk, Visits]:
-        move, count, best = line[0], walk.here.count, walk.best.count
+        move, count, best = line[0], walk.here.n_interior, walk.best.n_interior
         may_add = (count < room) & (count < goal.most + 2)
         may_drop = count > jnp.maximum(goal.fewest, best - 3).clip(0)
         climbs = may_add & ((count < best + PATIENCE) | (count < goal.fewest))

@@ -67,8 +67,8 @@ def regression_spline(
     if basis is None:
         if df is not None:
             n_interior = whole_number(df, "df", degree + 1, MAX_SIZE) - degree - 1
-        name, count = ("n_interior", n_interior) if given else ("max_interior", max_interior)
-        count = whole_number(count, name, most=MAX_SIZE - degree - 1) + 2
+        name, asked = ("n_interior", n_interior) if given else ("max_interior", max_interior)
+        count = whole_number(asked, name, most=MAX_SIZE - degree - 1) + 2
 
     def fit(columns: Columns, unpenalized: Smoothness, basis: Basis | None) -> Fit:
         if basis is not None:
