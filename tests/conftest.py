@@ -1,12 +1,18 @@
+import gc
 import os
+
+# Idle BLAS threads spin, and would starve the other workers.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import pytest
 
-# The suite's time is nearly all compilation, which these flags cut to a third.
-flags = ["--xla_backend_optimization_level=0"]
+# The suite's time is nearly all compilation, which these settings cut to a third.
+flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
 flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(200_000, 30, 30)
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Users may run with these, so nothing in the package may rely on implicit promotion.
