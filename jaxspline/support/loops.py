@@ -61,6 +61,9 @@ def _plain(*operands: Array, function: Any, **_: Any) -> list[Array]:
 
 
 def _marked(*operands: Array, function: Any, **_: Any) -> list[Array]:
+    if any(any(jax.typeof(operand).sharding.spec) for operand in operands):
+        return function(*operands)  # a kernel cannot span devices
+
     @jax.jit
     def using_all(*operands: Array) -> Any:
         with set_xla_metadata(xla_cpu_small_call="false", inlineable="true"):
@@ -99,10 +102,16 @@ def _jvp(operands: Any, tangents: Any, *, function: Any, types: Any, fused: bool
 def _transpose(cotangents: Any, *operands: Any, function: Any, **_: Any) -> list[Any]:
     places = [i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
 
+    # An unused result may have infinite derivatives, so it must not meet a cotangent of zeros.
+    used = [i for i, cotangent in enumerate(cotangents) if not isinstance(cotangent, ad.Zero)]
+
+    def used_results(*linear: Array) -> list[Array]:
+        results = _of_some(function, operands, places)(*linear)
+        return [results[i] for i in used]
+
     def pull_back() -> Any:
         zeros = [ad.instantiate_zeros(ad.Zero(operands[i].aval)) for i in places]
-        backward = jax.vjp(_of_some(function, operands, places), *zeros)[1]
-        return backward([ad.instantiate_zeros(cotangent) for cotangent in cotangents])
+        return jax.vjp(used_results, *zeros)[1]([cotangents[i] for i in used])
 
     own = dict(zip(places, _in_one_kernel(pull_back, False), strict=True))
     return [own.get(place) for place in range(len(operands))]
