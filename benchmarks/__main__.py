@@ -7,7 +7,17 @@ import sys
 
 import jax
 
-from benchmarks import batches, free_knots, gpu, layers, on_basis, smoothing, textbook
+from benchmarks import (
+    additive,
+    batches,
+    free_knots,
+    gpu,
+    layers,
+    losses,
+    on_basis,
+    smoothing,
+    textbook,
+)
 from benchmarks.harness import measure
 
 USUAL = {
@@ -17,6 +27,8 @@ USUAL = {
     **batches.CASES,
     **free_knots.CASES,
     **layers.CASES,
+    **additive.CASES,
+    **losses.CASES,
 }
 CASES = {**USUAL, **batches.LARGE_CASES, **gpu.LARGE_CASES}
 

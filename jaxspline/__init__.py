@@ -1,11 +1,16 @@
 """Differentiable splines in pure-functional JAX."""
 
+from jaxspline.additive.fit import AdditiveFit
+from jaxspline.additive.fitters import additive_model, grid_spline, surface_spline
+from jaxspline.additive.terms import Categorical
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.bspline import BSplineBasis
 from jaxspline.bases.knots import knots_from_logits, knots_to_logits, quantile_knots, uniform_knots
 from jaxspline.bases.natural import NaturalBasis
 from jaxspline.bases.periodic import PeriodicBasis
 from jaxspline.bases.spline import Spline
+from jaxspline.bases.surface import Surface
+from jaxspline.bases.tensor import TensorBasis
 from jaxspline.bases.truncated import TruncatedPowerBasis
 from jaxspline.batches.chunks import in_chunks
 from jaxspline.batches.padding import pad_curves, pad_table
@@ -16,6 +21,8 @@ from jaxspline.fitting.smoothing import smoothing_spline
 from jaxspline.models.layers import SplineActivation, SplineLayer
 from jaxspline.models.monotone import MonotoneSpline
 from jaxspline.models.priors import CentredBasis, SmoothPrior
+from jaxspline.objectives.losses import Asymmetric
+from jaxspline.objectives.quantile import Quantile
 from jaxspline.polynomial.curve import PiecewisePolynomial
 from jaxspline.support.status import Status
 from jaxspline.tuning.free_knots import free_knot_spline
@@ -25,9 +32,12 @@ from jaxspline.tuning.regression import regression_spline
 from jaxspline.tuning.tune import History, Tuned, tune
 
 __all__ = [
+    "AdditiveFit",
+    "Asymmetric",
     "BSplineBasis",
     "Basis",
     "Blocks",
+    "Categorical",
     "CentredBasis",
     "Fit",
     "History",
@@ -35,14 +45,19 @@ __all__ = [
     "NaturalBasis",
     "PeriodicBasis",
     "PiecewisePolynomial",
+    "Quantile",
     "SmoothPrior",
     "Spline",
     "SplineActivation",
     "SplineLayer",
     "Status",
+    "Surface",
+    "TensorBasis",
     "TruncatedPowerBasis",
     "Tuned",
+    "additive_model",
     "free_knot_spline",
+    "grid_spline",
     "in_chunks",
     "interpolating_spline",
     "knots_from_logits",
@@ -53,6 +68,7 @@ __all__ = [
     "quantile_knots",
     "regression_spline",
     "smoothing_spline",
+    "surface_spline",
     "tune",
     "uniform_knots",
     "validation_loss",

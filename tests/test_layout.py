@@ -5,7 +5,18 @@ from pathlib import Path
 
 import jaxspline as js
 
-FLOORS = ["support", "polynomial", "bases", "solvers", "fitting", "tuning", "batches", "models"]
+FLOORS = [
+    "support",
+    "polynomial",
+    "bases",
+    "solvers",
+    "objectives",
+    "fitting",
+    "additive",
+    "tuning",
+    "batches",
+    "models",
+]
 PACKAGE = Path(js.__file__).parent
 
 

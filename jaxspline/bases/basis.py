@@ -32,7 +32,7 @@ from jaxspline.support.checks import whole_number
 from jaxspline.support.host import ArrayLike, Values, precision, read
 from jaxspline.support.indexing import Batched
 from jaxspline.support.origin import Origin, Points
-from jaxspline.support.pytree import static
+from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status
 
 MAX_DEGREE = 15
@@ -54,6 +54,27 @@ class Live(NamedTuple):
         extra = (None,) * (coef.ndim - 1)
         live = take(coef, self.indices(len(coef)))
         return (self.polynomials[..., *extra] * live[:, :, None]).sum(axis=1)
+
+
+class Lookup(Pytree):
+    """One row of a basis, ready to give its live functions at many points."""
+
+    knots: Array
+    frame: Frame
+    defined: Array
+    indices: Array
+    polynomials: Array
+    size: int = static()
+    periodic: bool = static()
+    only_at_knots: bool = static()
+
+    def at(self, x: Array, deriv: int) -> tuple[Array, Array, Array]:
+        """Each point's piece, the values there, and whether those mean anything."""
+        piece, t, valid = place(self.knots, self.frame, self.defined, x, self.periodic)
+        if self.only_at_knots:
+            valid &= x == take(self.knots, jnp.maximum(piece - 1, 0))
+        table = powers.differentiate(self.polynomials, deriv, self.frame.scale[:, None])
+        return piece.astype(jnp.int32), powers.horner(rows_at(table, piece), t[..., None]), valid
 
 
 class Basis(Batched):
@@ -235,21 +256,34 @@ class Basis(Batched):
         drift = jnp.zeros(1, coef.dtype) if self.periodic else None
         return Pieces(basis.offsets, frame, table, drift)
 
-    def _live_at(self, x: Array, deriv: int) -> tuple[Array, Array]:
+    def _lookup(self) -> Lookup:
         ok, basis = self._checked()
         frame = basis._frame()
         live = basis._live(frame)
-        piece, t, valid = place(basis.offsets, frame, ok & basis._defined(), x, self.periodic)
-        table = powers.differentiate(live.polynomials, deriv, frame.scale[:, None])
-        values = powers.horner(rows_at(table, piece), t[..., None])
+        tables = (basis.offsets, frame, ok & basis._defined(), live.indices(self.size))
+        return Lookup(*tables, live.polynomials, self.size, self.periodic, self._only_at_knots)
+
+    def _live_at(self, x: Array, deriv: int) -> tuple[Array, Array]:
+        lookup = self._lookup()
+        piece, values, valid = lookup.at(x, deriv)
         if not deriv and self._nonnegative:  # rounding must not turn a zero into -1e-17
-            inside = (piece > 0) & (piece < basis.offsets.size)
+            inside = (piece > 0) & (piece < self.offsets.size)
             values = with_value(jnp.where(inside[..., None] & (values < 0), 0, values), values)
-        return take(live.indices(self.size), piece), nan_unless(valid[..., None], values)
+        return take(lookup.indices, piece), nan_unless(valid[..., None], values)
 
     @property
     def _nonnegative(self) -> bool:
         return True
+
+    @property
+    def _takes_penalty(self) -> bool:
+        """As a term of an additive model."""
+        return True
+
+    @property
+    def _only_at_knots(self) -> bool:
+        """Whether it is undefined anywhere but at each span's left end."""
+        return False
 
 
 def at_points(function: Callable[[Basis, Array], Any], basis: Basis, points: Points) -> Any:

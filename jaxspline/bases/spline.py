@@ -82,6 +82,9 @@ class Spline(Curve):
     def _pieces(self) -> Pieces:
         return self.basis._curve(self.working)
 
+    def _nan_unless(self, ok: Array) -> "Spline":
+        return self._replace(working=nan_unless(ok, self.working))
+
     def _select(self, positions: tuple[Any, ...]) -> "Spline":
         def rows(tree: Any, rank: int) -> Any:
             return select(tree, positions[len(positions) - rank :])

@@ -20,6 +20,11 @@ def reml(summary: Summary, sizes: Sizes) -> Array:
     return (contrasts * (1 + math.log(2 * math.pi) + jnp.log(variance)) + summary.log_det) / 2
 
 
+def laplace(summary: Summary, variance: Array | float) -> Array:
+    """The same where the variance is known, less a constant."""
+    return ((summary.rss + summary.penalty) / variance + summary.log_det) / 2
+
+
 def gcv(summary: Summary, sizes: Sizes) -> Array:
     return divide(sizes.n * summary.rss, summary.residual_df**2)
 
@@ -29,7 +34,7 @@ def _objective(summary: Summary, sizes: Sizes) -> Array:
     return summary.rss + summary.penalty + sizes.rounding
 
 
-def _log_gcv(summary: Summary, sizes: Sizes) -> Array:
+def log_gcv(summary: Summary, sizes: Sizes) -> Array:
     return jnp.log(summary.rss + sizes.rounding) - 2 * jnp.log(summary.residual_df)
 
 
@@ -44,15 +49,21 @@ def _df_margins(summary: Summary, sizes: Sizes, target: Array) -> list[Array]:
     return [*wanted, summary.df - sizes.least_df, below_most]
 
 
-def scores_on_grid(criterion: str, scout: Scout, survey: Survey, target_df: Array) -> Array:
-    """The score to minimise, on the survey's grid."""
+def scores_on_grid(criterion: str, scout: Scout, survey: Survey, known: Array) -> Array:
+    """The score to minimise, on the survey's grid.
+
+    Args:
+        known: the df that "df" is to reach, or the variance for "laplace".
+    """
     grid, summary = survey
     if criterion == "loocv":  # each lam is a pass over the data, so they go in turn
         return lax.map(partial(_log_loocv, scout), grid)
     if criterion == "df":  # the score whose slope is the shortfall
-        shortfall = slope(criterion, _df_margins(summary, scout.sizes, target_df))
+        shortfall = slope(criterion, _df_margins(summary, scout.sizes, known))
         return (jnp.cumsum(shortfall) - shortfall / 2) * (grid[1] - grid[0])
-    return (reml if criterion == "reml" else _log_gcv)(summary, scout.sizes)
+    if criterion == "laplace":
+        return laplace(summary, known)
+    return (reml if criterion == "reml" else log_gcv)(summary, scout.sizes)
 
 
 def say(criterion: str, sizes: Sizes) -> Array:
@@ -60,7 +71,7 @@ def say(criterion: str, sizes: Sizes) -> Array:
     return jnp.ones_like(sizes.n) if criterion in ("reml", "df") else sizes.n
 
 
-def pulls(criterion: str, solver: Solver, log_lam: Array, target_df: Array) -> list[Array]:
+def pulls(criterion: str, solver: Solver, log_lam: Array, known: Array) -> list[Array]:
     """The terms of the score's derivative in log lam. Those of several curves add up."""
     sizes, direction = solver.sizes, (jnp.ones_like(log_lam),)
     if criterion == "loocv":
@@ -71,7 +82,9 @@ def pulls(criterion: str, solver: Solver, log_lam: Array, target_df: Array) -> l
         return [rate.rss / (summary.rss + sizes.rounding), 2 * shrinking / summary.residual_df]
     summary = solver.summary(log_lam)
     if criterion == "df":
-        return _df_margins(summary, sizes, target_df)
+        return _df_margins(summary, sizes, known)
+    if criterion == "laplace":
+        return [summary.penalty / known, summary.df - sizes.least_df]
     share = (sizes.n - sizes.least_df) * summary.penalty / _objective(summary, sizes)
     return [share, summary.df - sizes.least_df]
 

@@ -34,6 +34,9 @@ class Columns(NamedTuple):
         _check_shapes({name: values.shape for name, values in given.items()})
         return Columns(*[*given.values(), None][:3])  # type: ignore[arg-type]
 
+    def check_beside(self, name: str, values: Values) -> None:
+        _check_shapes({"y": (*self.batch_shape, self.y.shape[-1]), name: values.shape})
+
     @property
     def batch_shape(self) -> Shape:
         return np.broadcast_shapes(*(part.shape[:-1] for part in self if part is not None))
@@ -51,7 +54,7 @@ class Columns(NamedTuple):
             if part is None or part is values:
                 continue
             if not near_host(part):
-                used = used & (periodic or _typical(values.minus()))
+                used = used & (periodic or typical(values.minus()))
                 continue
             other = part.value if isinstance(part, Host) else np.asarray(part)
             present = other > 0 if part is self.weights else ~np.isnan(other)
@@ -101,8 +104,8 @@ class Columns(NamedTuple):
         return Data(x, y, level, None if self.weights is None else cast(self.weights, dtype))
 
 
-def _typical(values: Any) -> Any:
-    """Where it is unknown which rows are absent, all but the few far values that padding has."""
+def typical(values: Any) -> Any:
+    """All but a few far values, such as outliers or the padding of absent rows."""
     ordered = np.sort(np.where(np.isfinite(values), values, np.nan), axis=-1)
     distinct = np.where(np.diff(ordered, prepend=-np.inf) > 0, ordered, np.nan)
     distinct[..., 0] = np.nan_to_num(distinct[..., 0])

@@ -20,7 +20,7 @@ DEFAULT_KNOTS = 38
 
 def default_basis(origin: Origin, data: Data, penalty: Penalty) -> Basis:
     if penalty.kind == "difference":  # differences measure roughness only on even knots
-        return bsplines_on(origin, _place(data, DEFAULT_KNOTS, even=True), 3)
+        return bsplines_on(origin, place_knots(data, DEFAULT_KNOTS, even=True), 3)
     return bsplines_on(origin, quantiles_of_data(data, DEFAULT_KNOTS), max(3, penalty.order))
 
 
@@ -34,10 +34,10 @@ def bsplines_on(origin: Origin, offsets: Any, degree: int) -> Basis:
 
 def quantiles_of_data(data: Data, count: placing.Count) -> Any:
     """Knots at the quantiles of the x in use, as offsets from its origin."""
-    return _place(data, count, even=False)
+    return place_knots(data, count, even=False)
 
 
-def _place(data: Data, count: placing.Count, even: bool) -> Any:
+def place_knots(data: Data, count: placing.Count, even: bool) -> Any:
     columns = (data.x.terms[0], data.y, data.weights)
     if all(part is None or isinstance(part, np.ndarray) for part in columns):
         return _knots(*columns, count=count, even=even, xp=np).astype(data.y.dtype)

@@ -1,7 +1,8 @@
 """The result of every fitter."""
 
+import statistics
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax import Array
 
 from jaxspline.fitting import criteria
 from jaxspline.fitting.data import Sample
-from jaxspline.polynomial.curve import Curve
+from jaxspline.objectives.families import LINKS
 from jaxspline.polynomial.powers import per_unit
 from jaxspline.solvers.summary import Sizes, Summary
 from jaxspline.support.arrays import (
@@ -30,12 +31,11 @@ from jaxspline.support.batching import (
     query_batch,
     with_queries,
 )
-from jaxspline.support.checks import whole_number
 from jaxspline.support.groups import map_in_groups
 from jaxspline.support.host import ArrayLike, cast, read
 from jaxspline.support.indexing import Batched
 from jaxspline.support.origin import Points
-from jaxspline.support.pytree import Pytree
+from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status
 
 
@@ -76,6 +76,8 @@ class Fit(Batched):
         reml: minus the restricted log-likelihood, with the variance profiled out.
         selection: how the number of knots was chosen, if it was: a `Selection` from
             `regression_spline`, or a `KnotChoice` from `free_knot_spline`.
+        weights: with a `loss` or a `family`, each observation's weight in the last round.
+        family: "gaussian", "poisson" or "binomial". The curve and `se` are on its link's scale.
     """
 
     spline: Any
@@ -90,6 +92,8 @@ class Fit(Batched):
     count: Array
     code: Array
     selection: Any
+    weights: Any = None
+    family: str = static(default="gaussian")
 
     def __call__(self, x: ArrayLike, deriv: int = 0) -> Array:
         """The fitted curve, or its `deriv`-th derivative, at x."""
@@ -97,7 +101,23 @@ class Fit(Batched):
 
     def se(self, x: ArrayLike, deriv: int = 0) -> Array:
         """The posterior standard error of the curve, or of a derivative, at x, given lam."""
-        return _standard_error(self, self.spline._locate(x), whole_number(deriv, "deriv"))
+        points, order = self.spline._locate(x), self.spline._read_deriv(deriv)
+        return _standard_error(self._bare(), points, order)
+
+    def mean(self, x: ArrayLike) -> Array:
+        """The curve on the data's scale: the rate for counts, the probability for trials."""
+        return LINKS[self.family](self(x))
+
+    def interval(self, x: ArrayLike, level: float = 0.95) -> tuple[Array, Array]:
+        """The lower and upper ends of a pointwise band for `mean`, from `se`."""
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, such as 0.95, found {level}.")
+        curve, margin = self(x), statistics.NormalDist().inv_cdf(0.5 + level / 2) * self.se(x)
+        return LINKS[self.family](curve - margin), LINKS[self.family](curve + margin)
+
+    def _bare(self) -> "Fit":
+        """Without what queries do not need, and whose shapes would only compile them again."""
+        return self._replace(weights=None, selection=None)
 
     def leverage(self, x: ArrayLike, weights: ArrayLike | None = None) -> Array:
         """How much observations at x with these weights pull their own fitted values.
@@ -105,10 +125,10 @@ class Fit(Batched):
         At the fit's own x and weights this is the diagonal of the smoother matrix.
         """
         points = self.spline._locate(x)
-        given = cast(read(1.0 if weights is None else weights, "weights"), points.terms[0].dtype)
+        given = cast(read(1.0 if weights is None else weights, "weights"), points.dtype)
         batch_shape(x=points.shape, weights=given.shape)
         query_batch(self.batch_shape, given.shape, "weights")
-        return _leverage(self, points, given)
+        return _leverage(self._bare(), points, given)
 
     @property
     def lam(self) -> Any:
@@ -147,7 +167,11 @@ class Fit(Batched):
         if codes:
             return f"{Status(int(codes)).name}: {Status(int(codes)).message}"
         numbers = {"df": self.df, "lam": self.lam, "sigma": self.sigma}
-        shown = [f"{name}={float(value):.4g}" for name, value in numbers.items()]
+        style: Any = {"float_kind": "{:.4g}".format}
+        shown = [
+            f"{name}={np.array2string(np.asarray(value), separator=', ', formatter=style)}"
+            for name, value in numbers.items()
+        ]
         return ", ".join([f"n={int(self.count)}", *shown, f"spline={self.spline!r}"])
 
 
@@ -159,38 +183,42 @@ def exponential(log_lam: Array) -> Any:
     return jnp.exp(log_lam)
 
 
-def assemble_fit(
-    curve: Curve,
-    posterior: Posterior,
-    summary: Summary,
-    sizes: Sizes,
-    sample: Sample,
-    log_lam: Array,
-    status: Array,
-) -> Fit:
-    """Turn one solver's numbers into the user's units. The curve must be NaN already if failed."""
-    ok, units = status == Status.OK, sample.units
-    unit = units.y_scale * jnp.sqrt(units.weight_scale)
-    interpolates = (sizes.n == sizes.most_df) & (summary.residual_df < 16 * epsilon(unit) * sizes.n)
-    noise = {
-        "sigma": unit * root(divide(summary.rss, summary.residual_df)),
-        "gcv": unit * criteria.gcv(summary, sizes) * unit,
-    }
-    reml = (
-        criteria.reml(summary, sizes)
-        + (sizes.n - sizes.least_df) * jnp.log(units.y_scale)
-        - sample.log_weight_sum() / 2
-    )
-    return Fit(
-        spline=curve,
-        posterior=posterior,
-        weight_scale=units.weight_scale,
-        count=sizes.n,
-        selection=None,
-        code=status.astype(unit.dtype),
-        **nan_unless(ok, {"log_lam": log_lam, "df": summary.df, "reml": reml}),
-        **nan_unless(ok & ~interpolates, noise),
-    )
+class Outcome(NamedTuple):
+    """One least-squares fit, with its numbers still in the solver's units."""
+
+    # NaN already, if it failed.
+    curve: Any
+    posterior: Posterior
+    summary: Summary
+    sizes: Sizes
+    sample: Sample
+    log_lam: Array
+    status: Array
+
+    def fit(self) -> Fit:
+        curve, posterior, summary, sizes, sample, log_lam, status = self
+        ok, units = status == Status.OK, sample.units
+        unit = units.y_scale * jnp.sqrt(units.weight_scale)
+        spare = summary.residual_df >= 16 * epsilon(unit) * sizes.n
+        noise = {
+            "sigma": unit * root(divide(summary.rss, summary.residual_df)),
+            "gcv": unit * criteria.gcv(summary, sizes) * unit,
+        }
+        reml = (
+            criteria.reml(summary, sizes)
+            + (sizes.n - sizes.least_df) * jnp.log(units.y_scale)
+            - sample.log_weight_sum() / 2
+        )
+        return Fit(
+            spline=curve,
+            posterior=posterior,
+            weight_scale=units.weight_scale,
+            count=sizes.n,
+            selection=None,
+            code=status.astype(unit.dtype),
+            **nan_unless(ok, {"log_lam": log_lam, "df": summary.df, "reml": reml}),
+            **nan_unless(ok & (spare | (sizes.n != sizes.most_df)), noise),
+        )
 
 
 def raise_if_failed(status: Array, on_host: bool) -> None:
@@ -221,7 +249,8 @@ def _standard_error(fit: Fit, points: Points, deriv: int) -> Array:
         known = ~jnp.isnan(variance) & ~jnp.isnan(fit.sigma)
         bounded = known & (variance < jnp.inf)
         sigma = jnp.where(bounded, fit.sigma, 0) / jnp.sqrt(fit.weight_scale)
-        error = per_unit(sigma * root(jnp.where(bounded, variance, 0)), x_unit, deriv)
+        order = deriv if isinstance(deriv, int) else 1  # a mixed derivative has one unit for all
+        error = per_unit(sigma * root(jnp.where(bounded, variance, 0)), x_unit, order)
         return jnp.where(bounded, error, jnp.where(known, jnp.inf, jnp.nan))
 
     return _map_points(one, fit, points)

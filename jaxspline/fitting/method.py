@@ -2,11 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxspline.fitting.data import Data, Sample
-from jaxspline.fitting.fit import Fit
+from jaxspline.fitting.fit import Fit, Outcome
 from jaxspline.fitting.smoothness import Smoothness
+from jaxspline.objectives.objective import Found
+from jaxspline.polynomial.pieces import evaluate
 from jaxspline.solvers.summary import Scout
 from jaxspline.support.arrays import frozen, frozen_unless
 from jaxspline.support.batching import Shape
@@ -47,18 +50,56 @@ class Method(Pytree):
 
     def finish(
         self, posed: Posed, solver: Any, scout: Any, smoothness: Smoothness, log_lam: Array
-    ) -> Fit:
+    ) -> Outcome:
         raise NotImplementedError
 
     def for_like_curves(self, data: Data, smoothness: Smoothness, count: int) -> Shortcut | None:
         """A way to prepare the method for this many curves that differ from one only in y."""
         return None
 
-    def fit(self, data: Data, smoothness: Smoothness, fault: Array) -> Fit:
-        """Fit one curve. `fault` is the status so far."""
+    def for_rounds(self, data: Data) -> tuple["Method", Sample]:
+        """The method, made ready to fit these x many times, and the data cleaned but unsorted."""
+        raise NotImplementedError
+
+    def solve(self, data: Data, smoothness: Smoothness, fault: Array) -> Outcome:
         posed = self.pose(data, smoothness, fault)
         solver = posed.method.solver(posed.sample)
         smoothness = frozen_unless(posed.status == 0, smoothness)
-        scout = None if smoothness.given else self.scout(frozen(solver), smoothness.rule)
-        log_lam = smoothness.resolve(solver, scout, posed.log_unit)
+        criterion = "reml" if smoothness.rule == "laplace" else smoothness.rule
+        scout = None if smoothness.given else self.scout(frozen(solver), criterion)
+        log_lam = smoothness.resolve(solver, scout, posed.log_unit, posed.sample.units)
         return self.finish(posed, solver, scout, smoothness, log_lam)
+
+    def fit(self, data: Data, smoothness: Smoothness, fault: Array) -> Fit:
+        """Fit one curve. `fault` is the status so far."""
+        return self.solve(data, smoothness, fault).fit()
+
+    def regress(
+        self, data: Data, smoothness: Smoothness, fault: Array, x: Array
+    ) -> tuple[Outcome, Found]:
+        """One round of reweighting, on observations at the offsets x."""
+
+        def values(outcome: Outcome) -> Array:
+            return outcome.curve.level.add_to(evaluate(outcome.curve._pieces(), x))
+
+        outcome = self.solve(data, smoothness, fault)
+        fitted, df = values(outcome), outcome.summary.df
+
+        def drift(bend: Array) -> Array:
+            if smoothness.rule != "laplace" or not self.is_linear:
+                return jnp.zeros_like(df)
+            # As log lam rises, the curve moves by the smoother of its own residuals.
+            given = Smoothness("log_lam", outcome.log_lam)
+            motion = values(self.solve(data._replace(y=fitted - data.y), given, fault))
+            variance = outcome.posterior.variance(outcome.curve, x, 0)[0]
+            share = outcome.sample.units.weight_scale
+            return jnp.where(
+                data.weights > 0, data.weights / share * variance * bend * motion, 0
+            ).sum()
+
+        return outcome, Found(fitted, df, df - outcome.sizes.least_df, drift)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the curve at a given lam is linear in y."""
+        return True

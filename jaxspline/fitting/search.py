@@ -9,22 +9,25 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxspline.fitting import criteria
+from jaxspline.solvers import dense
 from jaxspline.solvers.summary import Scout, Solver
-from jaxspline.support.arrays import divide, epsilon, frozen, frozen_unless
+from jaxspline.support.arrays import divide, epsilon, frozen, frozen_unless, matmul
 from jaxspline.support.devices import varying_like
 
 MAX_STEPS = 50
 # How far past the grid, in log lam, a df may be looked for.
 DF_REACH = 30.0
+# The slopes of these criteria are unit-free, and rise about this fast.
+SLOPES = {"reml": 0.4, "laplace": 0.4, "gcv": 0.8}
 
 
-def choose_log_lam(criterion: str, solver: Solver, scout: Scout, target_df: Array) -> Array:
+def choose_log_lam(criterion: str, solver: Solver, scout: Scout, known: Array) -> Array:
     """The best log lam, differentiable in everything that the solver depends on."""
 
     def slope(log_lam: Array, inputs: tuple[Solver, Array]) -> Array:
         return criteria.slope(criterion, criteria.pulls(criterion, inputs[0], log_lam, inputs[1]))
 
-    sizes, target, survey = scout.sizes, frozen(target_df), scout.survey()
+    sizes, target, survey = scout.sizes, frozen(known), scout.survey()
     scores = criteria.scores_on_grid(criterion, scout, survey, target)
     log_lam, interior = minimise(
         criterion, survey.log_lam, scores, partial(slope, inputs=(scout, target)), scout.tolerance
@@ -37,7 +40,7 @@ def choose_log_lam(criterion: str, solver: Solver, scout: Scout, target_df: Arra
         line |= sizes.n <= sizes.least_df + 1  # every lam then has the same score
         line |= survey.summary.rss[-1] <= sizes.rounding  # the data lie on one
     log_lam = jnp.where(line, jnp.inf, log_lam)
-    return stationary(slope, log_lam, interior & jnp.isfinite(log_lam), (solver, target_df))
+    return stationary(slope, log_lam, interior & jnp.isfinite(log_lam), (solver, known))
 
 
 def minimise(
@@ -45,8 +48,8 @@ def minimise(
 ) -> tuple[Array, Array]:
     """The best log lam, which is inf past the grid's end, and whether the slope is zero there."""
     start, curvature = _deepest_dip(grid, scores)
-    if criterion in ("reml", "gcv"):  # their slopes are unit-free, and rise about this fast
-        curvature = jnp.full_like(curvature, 0.4 if criterion == "reml" else 0.8)
+    if criterion in SLOPES:
+        curvature = jnp.full_like(curvature, SLOPES[criterion])
 
     def usable_slope(log_lam: Array) -> Array:
         value = slope(log_lam)
@@ -148,9 +151,15 @@ def _stationary_jvp(slope: Any, primals: Any, tangents: Any) -> tuple[Array, Arr
 
     def gated(log_lam: Array, inputs: Any) -> Array:
         # At an end of the search lam stays put, and the slope there may not even be finite.
-        return slope(*frozen_unless(interior, (log_lam, inputs)))
+        return slope(*frozen_unless(interior.any(), (log_lam, inputs)))
 
-    _, curvature = jax.jvp(lambda at: gated(at, inputs), (log_lam,), (jnp.ones_like(log_lam),))
     _, push = jax.jvp(partial(gated, log_lam), (inputs,), (tangents[2],))
+    if log_lam.ndim:
+        curvature = jax.jacfwd(gated)(log_lam, inputs)
+        moves = interior & (jnp.diagonal(curvature) > 0)
+        still = jnp.eye(log_lam.size, dtype=push.dtype)
+        curvature = jnp.where(moves[:, None] & moves[None, :], curvature, still)
+        return log_lam, -matmul(dense.inverse(curvature), jnp.where(moves, push, 0))
+    _, curvature = jax.jvp(lambda at: gated(at, inputs), (log_lam,), (jnp.ones_like(log_lam),))
     moves = interior & (curvature > 0)
     return log_lam, jnp.where(moves, -push / jnp.where(moves, curvature, 1), 0)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspline.fitting.batches import fit_batch
 from jaxspline.fitting.data import Columns, Data, Sample, clean
-from jaxspline.fitting.fit import Fit, assemble_fit
+from jaxspline.fitting.fit import Fit, Outcome
 from jaxspline.fitting.method import Method, Posed
+from jaxspline.fitting.options import fit_curves, origin_for, per_exposure, read_objective
 from jaxspline.fitting.parts import fit_in_parts
 from jaxspline.fitting.sites import from_sites, gaps_after, sorted_by_x, x_unit
 from jaxspline.fitting.smoothness import Smoothness
@@ -21,7 +21,7 @@ from jaxspline.support.batching import Shape
 from jaxspline.support.groups import Shortcut
 from jaxspline.support.host import ArrayLike
 from jaxspline.support.origin import Origin
-from jaxspline.support.sorting import host_order
+from jaxspline.support.sorting import device_order, host_order
 from jaxspline.support.status import first_fault
 
 # Finding the modes takes time n**3, which only many short curves repay.
@@ -36,6 +36,10 @@ def smoothing_spline(
     df: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     joint_lam: bool = False,
+    loss: Any = "squared",
+    family: str = "gaussian",
+    offset: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
 ) -> Fit:
     """Minimise `sum(w * (y - g(x))**2) + lam * integral(g''(t)**2)` over all smooth g.
 
@@ -44,19 +48,23 @@ def smoothing_spline(
     data. Time and memory are O(n).
 
     Args:
-        x, y, lam, df, weights, joint_lam: as in `penalized_spline`.
+        x, y, lam, df, weights, joint_lam, loss, family, offset, trials: as in `penalized_spline`.
 
     >>> fit = js.smoothing_spline([0, 1, 2], [0, 1, 0], lam=1 / 9)
     >>> [round(value, 3) for value in fit([0, 1, 2]).tolist()]
     [0.167, 0.667, 0.167]
     """
-    columns = Columns.read(x, y, weights)
+    columns = per_exposure(Columns.read(x, y, weights), family, offset, trials)
     smoothness = Smoothness.read(lam, df, columns.precision(), joint_lam)
-    return fit_in_parts(_fit, columns, smoothness, None)
+    objective = read_objective(loss, family, smoothness)
 
+    def fit(columns: Columns, smoothness: Smoothness, _: None) -> Fit:
+        method, data = Smoothing.of(columns)
+        return fit_curves(method, origin_for(objective, columns, data, True), smoothness, objective)
 
-def _fit(columns: Columns, smoothness: Smoothness, _: None) -> Fit:
-    return fit_batch(*Smoothing.of(columns), smoothness)
+    return fit_in_parts(
+        fit, columns, smoothness, None, whole=bool(objective and objective.batch_shape)
+    )
 
 
 class Smoothing(Method):
@@ -81,6 +89,11 @@ class Smoothing(Method):
         log_unit = 3 * jnp.log(x_unit(sample.lo, sample.hi)) + jnp.log(sample.units.weight_scale)
         return Posed(self, sample, log_unit, status)
 
+    def for_rounds(self, data: Data) -> tuple[Method, Sample]:
+        sample = clean(data, self.origin)
+        order = device_order(sample.x, sample.present) if self.order is None else self.order
+        return self._replace(order=order), sample
+
     def solver(self, sample: Sample) -> Smoother:
         gaps = gaps_after(sample.x, x_unit(sample.lo, sample.hi))
         return Smoother.of(gaps, sample.y, sample.weights)
@@ -98,7 +111,7 @@ class Smoothing(Method):
 
     def finish(
         self, posed: Posed, solver: Smoother, scout: Any, smoothness: Smoothness, log_lam: Array
-    ) -> Fit:
+    ) -> Outcome:
         sample, sizes = posed.sample, solver.sizes
         cubics, summary, _ = solver.solve(log_lam)
         status = smoothness.final_status(
@@ -106,7 +119,7 @@ class Smoothing(Method):
         )
         unit = x_unit(sample.lo, sample.hi)
         pieces = from_sites(sample.x, nan_unless(status == 0, cubics * sample.units.y_scale), unit)
-        return assemble_fit(
+        return Outcome(
             from_pieces(pieces, self.origin, sample.units.level),
             ChainPosterior(solver.sites.weights, solver.sites.log_balance, log_lam),
             summary._replace(log_det=summary.log_det + 2 * (sizes.least_df - 1) * jnp.log(unit)),

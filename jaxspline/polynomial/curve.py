@@ -73,6 +73,12 @@ class Curve(Batched):
     def _locate(self, x: ArrayLike) -> Points:
         return self._origin.locate(*self._read(x, "x"), cycle=self._cycle)
 
+    def _read_deriv(self, deriv: int) -> int:
+        return whole_number(deriv, "deriv")
+
+    def _nan_unless(self, ok: Array) -> "Curve":
+        raise NotImplementedError
+
     def _offsets(self, points: Points) -> Array:
         return self._origin.offsets(points, self._cycle)
 
@@ -217,6 +223,9 @@ class PiecewisePolynomial(Curve):
 
     def _pieces(self) -> Pieces:
         return self.pieces.expanded()
+
+    def _nan_unless(self, ok: Array) -> "PiecewisePolynomial":
+        return self._replace(pieces=self.pieces._replace(coef=nan_unless(ok, self.pieces.coef)))
 
     def _map(self, function: Callable[..., Any], *arguments: tuple[Any, Shape]) -> Any:
         """Each curve's tables are as large as its data, so a batch goes in groups."""

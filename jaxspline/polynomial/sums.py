@@ -34,7 +34,7 @@ def _per_platform(run: Callable[..., Array], function: Callable[..., Array], siz
         return jax.vmap(partial(function, shared))(*(a.reshape(abreast, CHUNK) for a in arrays))
 
     return lax.platform_dependent(
-        cpu=lambda: run(lambda *inputs: function(*inputs)[None], CHUNK),
+        cpu=lambda: run(lambda *inputs: jax.tree.map(lambda a: a[None], function(*inputs)), CHUNK),
         default=lambda: run(side_by_side, abreast * CHUNK),
     )
 
@@ -53,13 +53,14 @@ def map_chunks(function: Callable[..., Array], *arrays: Array) -> Array:
     return _per_platform(run, jax.jit(lambda _, *chunk: function(*chunk)), size)
 
 
-def sum_chunks(function: Callable[..., Array], shared: Any, *arrays: Array) -> Array:
+def sum_chunks(function: Callable[..., Any], shared: Any, *arrays: Array) -> Any:
     """`function(shared, *arrays)` for a sum over points, to which a point of zeros adds nothing."""
     if arrays[0].size <= CHUNK:
         return function(shared, *arrays)
 
     def run(on_chunks: Callable[..., Array], length: int) -> Array:
-        return _sum_in_place(on_chunks, length, shared, arrays).sum(axis=0)
+        totals = _sum_in_place(on_chunks, length, shared, arrays)
+        return jax.tree.map(lambda total: total.sum(axis=0), totals)
 
     return _per_platform(run, jax.jit(function), arrays[0].size)
 
@@ -67,8 +68,10 @@ def sum_chunks(function: Callable[..., Array], shared: Any, *arrays: Array) -> A
 def _accumulate(term: Callable[[Any], Array], items: Any, like: Array) -> Array:
     term = jax.jit(term)  # so that it is traced once
     result = jax.eval_shape(term, jax.tree.map(lambda leaf: leaf[0], items))
-    zero = jnp.zeros_like(like, result.dtype, shape=result.shape)
-    return lax.scan(lambda total, item: (total + term(item), None), zero, items)[0]
+    zero = jax.tree.map(lambda part: jnp.zeros_like(like, part.dtype, shape=part.shape), result)
+    return lax.scan(
+        lambda total, item: (jax.tree.map(jnp.add, total, term(item)), None), zero, items
+    )[0]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -61,6 +61,30 @@ def inverse_root(matrix: Array) -> Array:
     return solve_triangular(jnp.linalg.cholesky(matrix), identity, lower=True).T
 
 
+@_one_at_a_time
+def cholesky(matrix: Array) -> Array:
+    """The upper factor, or NaN if the matrix is not positive definite."""
+    return jnp.linalg.cholesky(matrix, upper=True)
+
+
+def solve_transposed(triangle: Array, vector: Array) -> Array:
+    """v with `triangle.T @ v = vector`, for an upper triangle."""
+    solve = _one_at_a_time(lambda rows: solve_triangular(rows[:-1], rows[-1], trans="T"))
+    return solve(jnp.concatenate([triangle, vector[None]]))
+
+
+@jax.custom_jvp
+def inverse(matrix: Array) -> Array:
+    """Unlike the factorisations, this has derivatives."""
+    return _one_at_a_time(jnp.linalg.inv)(matrix)
+
+
+@inverse.defjvp
+def _inverse_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    value = inverse(*primals)
+    return value, -matmul(value, matmul(tangents[0], value))
+
+
 def orthonormalise(matrix: Array) -> tuple[Array, Array]:
     """Q and the inverse of R, each row of Q accurate to its own size."""
     # Householder QR keeps light rows accurate only if the heavy ones are its pivots.

@@ -98,6 +98,18 @@ class BasisSolver(NamedTuple):
     def summary(self, log_lam: Array) -> Summary:
         return self.solve(log_lam).summary
 
+    def summary_of(self, coef: Array, covariance_root: Array, best: Summary) -> Summary:
+        """For a curve that a constraint keeps from the best, whose REML score it retains."""
+        data, centres, live, *_ = self.layout
+
+        def add_up(fit: Any, piece: Array, t: Array, y: Array, w: Array) -> Array:
+            residual = y - horner_by_piece(fit[0], piece, t)
+            return jnp.stack([(w * residual**2).sum(), (w * fit[1](piece, t)).sum()])
+
+        fit = live.combine(coef), Variance.of(live.combine(covariance_root))
+        rss, df = data.total(add_up, centres.frame, fit)
+        return Summary(rss, best.rss + best.penalty - rss, df, self.system.n - df, best.log_det)
+
     def leave_one_out(self, log_lam: Array) -> Array:
         data, centres, live, *_ = self.layout
         coef, covariance_root, _ = self.solve(log_lam)

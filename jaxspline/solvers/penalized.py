@@ -128,7 +128,7 @@ def build_system(
     # A knot repeated at an end leaves a function that is zero everywhere.
     dead = (data_weight == 0) & (stiffness == 0) & (len(penalty) > 0)
     support = jnp.sqrt(jnp.minimum(data_weight * jnp.exp(-log_weight), 1))
-    kept = _penalized_columns(frozen(null_space), jnp.where(dead, 0, support + 1e-3))
+    kept = penalized_columns(frozen(null_space), jnp.where(dead, 0, support + 1e-3))
     selection = (jnp.arange(size)[:, None] == kept[None, :]).astype(dtype)
 
     idle = (jnp.arange(null_space.shape[1], dtype=dtype) >= rank).astype(dtype)
@@ -155,7 +155,7 @@ def build_system(
     return system, rows
 
 
-def _penalized_columns(null_space: Array, support: Array) -> Array:
+def penalized_columns(null_space: Array, support: Array) -> Array:
     """All functions but those that the null space replaces: far apart and well within the data."""
     size, count = null_space.shape
     if not count:

@@ -85,15 +85,22 @@ def only_if(needed: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree
     return lax.cond(_for_any_curve(needed), where_needed, lambda: otherwise)
 
 
-@jax.custom_jvp
 def stored(array: Array) -> Array:
-    """Make the CPU compute this array, of floats or indices, once.
+    """Make the CPU compute this array, of floats or indices, once, if it is large.
 
     XLA would fuse its computation into each consumer, repeat it there and lose vectorisation.
-    JAX 0.10 fuses across `optimization_barrier`, but not across a loop, even one that never runs.
     """
-    if not exceeds(array.size, 2047):
-        return array
+    return _computed_once(array, False) if exceeds(array.size, 2047) else array
+
+
+def pinned(array: Array) -> Array:
+    """Make every consumer see the same rounding errors, on any platform."""
+    return _computed_once(array, True)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _computed_once(array: Array, everywhere: bool) -> Array:
+    """JAX 0.10's CPU fuses across `optimization_barrier`, but not across a loop that never runs."""
 
     def through_loop(array: Array) -> Array:
         def never(array: Array) -> Array:
@@ -102,10 +109,13 @@ def stored(array: Array) -> Array:
 
         return lax.while_loop(never, lambda array: array + 1, array)
 
-    return lax.platform_dependent(array, cpu=through_loop, default=lambda array: array)
+    elsewhere = lax.optimization_barrier if everywhere else lambda array: array
+    return lax.platform_dependent(array, cpu=through_loop, default=elsewhere)
 
 
-stored.defjvp(lambda primals, tangents: (stored(*primals), tangents[0]))
+@_computed_once.defjvp
+def _computed_once_jvp(everywhere: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _computed_once(primals[0], everywhere), tangents[0]
 
 
 def exceeds(size: Any, limit: int) -> bool:

@@ -1,7 +1,8 @@
 """Run a function of one curve over leading axes that broadcast."""
 
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -48,6 +49,24 @@ def vmapped(function: Callable[..., Result], *arguments: Argument) -> Result:
         return vmapped(function, *zip(trees, inner_shapes, strict=True))
 
     return jax.vmap(inner, in_axes=axes)(*trees)
+
+
+def map_alike(function: Callable[[Any], Result], trees: Sequence[Any]) -> list[Result]:
+    """`map`, with the trees of one structure and shape side by side, so that they compile once."""
+    kinds: dict[Any, list[int]] = {}
+    for place, tree in enumerate(trees):
+        leaves, structure = jax.tree.flatten(tree)
+        kinds.setdefault((structure, *map(jnp.shape, leaves)), []).append(place)
+    results = {}
+    for places in kinds.values():
+        if len(places) == 1:
+            results[places[0]] = function(trees[places[0]])
+            continue
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(trees[i] for i in places))
+        mapped = jax.vmap(function)(stacked)
+        for row, place in enumerate(places):
+            results[place] = jax.tree.map(operator.itemgetter(row), mapped)
+    return [results[place] for place in range(len(trees))]
 
 
 def first_row(tree: Any) -> Any:

@@ -45,7 +45,7 @@ def read(values: ArrayLike, name: str, *, dates: bool = False) -> Values:
     """Real numbers (or dates, if allowed) from anything array-like."""
     if not isinstance(values, jax.Array):
         try:
-            host = _read_host(values, name)
+            host = values if isinstance(values, Host) else _read_host(values, name)
         except jax.errors.TracerArrayConversionError:  # a list with traced entries
             return read(jnp.asarray(values), name)
         if host.dated and not dates:
@@ -54,6 +54,22 @@ def read(values: ArrayLike, name: str, *, dates: bool = False) -> Values:
     if jnp.iscomplexobj(values):
         raise _not_real(name, values.dtype)
     return values
+
+
+def read_columns(table: ArrayLike, name: str) -> tuple[list[Values], tuple[str, ...] | None]:
+    """The columns on the last axis, and their names if it is a table. Each keeps its own kind."""
+    if hasattr(table, "columns") and hasattr(table, "items"):
+        columns = [read(own, f"column {key!r} of {name}", dates=True) for key, own in table.items()]
+        names = tuple(table.columns) if all(isinstance(key, str) for key in table.columns) else None
+    else:
+        values, names = read(table, name, dates=True), None
+        columns = [
+            jax.tree.map(lambda part, i=i: part[..., i] if np.ndim(part) else part, values)
+            for i in range(values.shape[-1] if values.shape else 0)
+        ]
+    if not columns:
+        raise ValueError(f"{name} must have its columns on the last axis, found none.")
+    return columns, names
 
 
 def _read_host(values: ArrayLike, name: str) -> Host:

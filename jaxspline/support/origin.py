@@ -44,6 +44,10 @@ class Points(Pytree):
     def shape(self) -> tuple[int, ...]:
         return self.terms[0].shape
 
+    @property
+    def dtype(self) -> np.dtype:
+        return self.terms[0].dtype
+
 
 class Origin(Pytree):
     """The number `high + low`, one for each curve. It is zero unless needed, and a constant."""

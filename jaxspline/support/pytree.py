@@ -12,6 +12,11 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
+def as_tuples(value: Any) -> Any:
+    """Static fields, as they were before JSON made lists of them."""
+    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
+
+
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
 class Pytree:
     """A frozen dataclass that is a JAX pytree and hashes by identity, so that it can be jitted."""
@@ -39,7 +44,7 @@ class Pytree:
             cls,
             serialized_name=f"{cls.__module__}.{cls.__qualname__}",
             serialize_auxdata=lambda options: json.dumps(options).encode(),
-            deserialize_auxdata=lambda text: tuple(json.loads(text)),
+            deserialize_auxdata=lambda text: as_tuples(json.loads(text)),
         )
 
     def _set(self, **fields: Any) -> None:

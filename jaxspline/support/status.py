@@ -26,6 +26,12 @@ class Status(enum.IntEnum):
     BAD_SLOPES = 14
     LOSS_WITHOUT_DIGITS = 15
     TOO_FEW_X = 16
+    NOT_CONVERGED = 17
+    BAD_COUNTS = 18
+    NO_EVENTS = 19
+    BAD_LEVEL = 20
+    KNOTS_FORBID_SHAPE = 21
+    UNKNOWN_CATEGORY = 22
 
     @property
     def message(self) -> str:
@@ -82,6 +88,23 @@ _MESSAGES = {
         "the offset from y, or use float64."
     ),
     Status.TOO_FEW_X: "x has fewer distinct values than the penalty leaves functions free.",
+    Status.NOT_CONVERGED: (
+        "the fit did not converge. With counts or proportions the usual cause is separation: the "
+        "curve can part the zeros from the rest, and so grows without bound. Try a larger lam."
+    ),
+    Status.BAD_COUNTS: (
+        'y is out of range. With family="poisson" it must not be negative, and with '
+        'family="binomial" it must lie from 0 to trials, which is 1 by default.'
+    ),
+    Status.NO_EVENTS: (
+        "all counts are zero, or all trials have the same outcome, so the curve is infinite."
+    ),
+    Status.BAD_LEVEL: "the q of js.Quantile or the p of js.Asymmetric is not between 0 and 1.",
+    Status.KNOTS_FORBID_SHAPE: (
+        "shape needs knots whose ends are not repeated, with no knot repeated more than "
+        "degree + 1 times, or degree times for a convex or concave curve."
+    ),
+    Status.UNKNOWN_CATEGORY: "a categorical column of X holds a value that is not a level.",
     Status.BAD_SLOPES: "slopes must be finite.",
     Status.BAD_LOSS: (
         "loss, or objective, was not finite. A loss must be defined for every prediction, negative "

@@ -15,7 +15,7 @@ from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import assemble_spline
 from jaxspline.fitting.data import Columns, Data, Sample, clean
 from jaxspline.fitting.default_basis import bsplines_on
-from jaxspline.fitting.fit import Fit, assemble_fit, raise_if_failed
+from jaxspline.fitting.fit import Fit, Outcome, raise_if_failed
 from jaxspline.fitting.penalized import CoefficientPosterior, OnBasis
 from jaxspline.polynomial.pieces import evaluate
 from jaxspline.solvers.adaptive import Estimate, Graded
@@ -219,7 +219,7 @@ def _assemble(basis: Basis, estimate: Estimate, sample: Sample, unbounded_varian
         (sample.status != 0, sample.status), (~jnp.isfinite(coef).all(), Status.NOT_FINITE)
     )
     coef, covariance_root = nan_unless(status == 0, (coef, covariance_root))
-    return assemble_fit(
+    return Outcome(
         assemble_spline(basis, coef, sample.units.level),
         CoefficientPosterior(covariance_root, unbounded_variance),
         Summary(rss, jnp.zeros_like(rss), df, n - df, infinite),
@@ -227,4 +227,4 @@ def _assemble(basis: Basis, estimate: Estimate, sample: Sample, unbounded_varian
         sample,
         -infinite,
         status,
-    )
+    ).fit()

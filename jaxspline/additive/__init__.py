@@ -1,0 +1,1 @@
+"""Functions of several inputs: surfaces and additive models."""

@@ -1,0 +1,259 @@
+"""Fit one model of several terms, in compiled code."""
+
+import functools
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxspline.additive.fit import AdditiveFit, TermPosterior
+from jaxspline.bases.penalties import Penalty
+from jaxspline.bases.surface import Surface
+from jaxspline.bases.tensor import AdditiveBasis, Lookups, by_term
+from jaxspline.fitting import newton
+from jaxspline.fitting.data import Data, Sample, clean
+from jaxspline.fitting.fit import Outcome
+from jaxspline.fitting.reweighting import reweight
+from jaxspline.fitting.smoothness import Smoothness
+from jaxspline.objectives.objective import Found, Objective
+from jaxspline.solvers.designs import Design, Grid, Moments, Scattered, consistent
+from jaxspline.solvers.modes import Modes
+from jaxspline.solvers.terms import Root, TermSolver, find_idle
+from jaxspline.support.arrays import (
+    common_precision,
+    divide,
+    frozen,
+    frozen_unless,
+    nan_unless,
+    only_if,
+)
+from jaxspline.support.batching import map_alike
+from jaxspline.support.devices import varying_like
+from jaxspline.support.groups import map_in_groups
+from jaxspline.support.origin import Origin, Points
+from jaxspline.support.status import Status, first_fault
+
+# The most times that the moments are taken again, about the fit so far.
+MOST_PASSES = 3
+
+
+class Plan(NamedTuple):
+    penalty: Penalty
+    objective: Objective | None
+    on_grid: bool
+
+
+@partial(jax.jit, static_argnames="plan")
+def fit_models(
+    basis: AdditiveBasis, x: tuple[Points, ...], data: Data, smoothness: Smoothness, plan: Plan
+) -> AdditiveFit:
+    """`data` holds all but x."""
+
+    def one(basis: AdditiveBasis, smoothness: Smoothness, *columns: Any) -> AdditiveFit:
+        return _fit(basis, columns[3:], Data(None, *columns[:3]), smoothness, plan)  # type: ignore[arg-type]
+
+    basis, x, data, smoothness = common_precision((basis, x, data, smoothness))
+    return map_in_groups(
+        one,
+        max(data.y.shape[-1], basis.size**2),
+        (basis, basis.batch_shape),
+        (smoothness, smoothness.shape[:-1]),
+        *data._replace(x=x[0]).arguments()[1:],
+        *((points, points.shape[:-1]) for points in x),
+    )
+
+
+def _fit(
+    basis: AdditiveBasis, points: Any, data: Data, smoothness: Smoothness, plan: Plan
+) -> AdditiveFit:
+    def check(axis: Any) -> tuple[Array, Array, Any]:
+        valid, safe = axis._checked()
+        return valid, plan.penalty.exists(safe) if axis._takes_penalty else valid, safe
+
+    valid, smooth, axes = zip(*map_alike(check, basis.axes), strict=True)
+    x = [axis.origin.offsets(own, axis._cycle) for axis, own in zip(axes, points, strict=True)]
+    each = [own.ravel() for own in jnp.meshgrid(*x, indexing="ij")] if plan.on_grid else x
+    # To `clean`, the columns are one that is absent or infinite wherever any of them is.
+    marks = functools.reduce(jnp.add, [jnp.where(jnp.isfinite(own), 0, abs(own)) for own in each])
+    data = data._replace(x=Points((frozen(marks),), True))
+    sample = _clean(data)
+    fault = first_fault(
+        (sample.status != 0, sample.status),
+        (~jnp.stack(valid).all(), Status.BAD_KNOTS),
+        (~jnp.stack(smooth).all(), Status.REPEATED_KNOTS),
+        *(_strays(axis, own, sample.present) for axis, own in zip(axes, each, strict=True)),
+        (smoothness.lam_status() != 0, Status.BAD_LAM),
+    )
+    safe, x, sample, smoothness = frozen_unless(
+        fault == 0, (basis._replace(axes=axes), x, sample, smoothness)
+    )
+    design, modes = (
+        _design(safe._lookups(), x, sample, plan),
+        Modes.of(safe.axes, safe.groups, plan.penalty),
+    )
+    moments = design.moments(sample.y, sample.weights.astype(sample.y.dtype))
+    root = Root.of(moments.gram)
+    # The first term's functions add up to one.
+    totals = moments.gram[:, : basis._term_sizes()[0]].sum(axis=1)
+    means = divide(totals, totals[: basis._term_sizes()[0]].sum())
+    model = Model(basis, design, modes, find_idle(modes, moments.gram, root.ridge), means)
+    if plan.objective is None:
+        fit = model.solve(sample, moments, root, smoothness, fault)[0].fit()
+    else:
+        fit = reweight(model, plan.objective, data, sample, smoothness, fault)
+    return AdditiveFit._assemble(**vars(fit))
+
+
+def _clean(data: Data) -> Sample:
+    return clean(data, Origin.zero((), data.y.dtype))
+
+
+def _strays(axis: Any, x: Array, present: Array) -> tuple[Any, Status]:
+    if axis.extrapolate != "nan":
+        return False, Status.OK
+    fault = Status.UNKNOWN_CATEGORY if axis._only_at_knots else Status.OUTSIDE_KNOTS
+    return (present & ~axis._lookup().at(x, 0)[2]).any(), fault
+
+
+def _design(lookups: Lookups, x: list[Array], sample: Sample, plan: Plan) -> Design:
+    pairs = zip(lookups.axes, x, strict=True)
+    if plan.on_grid:
+        return Grid(tuple(consistent(Lookups((axis,), (1,)).rows([own])[0]) for axis, own in pairs))
+    return Scattered(
+        lookups, tuple(jnp.where(sample.present, own, frozen(axis.knots[0])) for axis, own in pairs)
+    )
+
+
+class Model(NamedTuple):
+    """All that does not change from one round of reweighting to the next."""
+
+    basis: AdditiveBasis
+    design: Any
+    modes: Modes
+    idle: Array
+    # Of each function, over the data.
+    means: Array
+
+    def solve(
+        self,
+        sample: Sample,
+        moments: Moments,
+        root: Root,
+        smoothness: Smoothness,
+        fault: Array,
+    ) -> tuple[Outcome, TermSolver, Array]:
+        """The fit, with its solver and the solver's log lam."""
+        solver = TermSolver.of(self.modes, self.idle, moments, root, sample.n)
+        log_unit = self.modes.log_units() + jnp.log(sample.units.weight_scale)
+        known = smoothness.known(sample.units)
+        constants = frozen((self.design, solver, sample, root, smoothness, log_unit, known))
+        base, residual, choice = _search(*constants)
+        solver = solver.about(base, residual, root)
+        if smoothness.given:
+            log_lam = smoothness.given_to_solver(log_unit)
+        else:
+            chosen = newton.with_derivatives(smoothness.rule, choice, solver, known)
+            log_lam = smoothness.unless_held(chosen, log_unit)
+
+        coef, covariance_root, summary, mode_df = solver.solve(log_lam)
+        coef *= sample.units.y_scale
+        status = first_fault(
+            (fault != 0, fault),
+            (~jnp.isfinite(coef).all(), Status.NOT_FINITE),
+            (~choice.converged, Status.NOT_CONVERGED),
+        )
+        sizes = self.basis._term_sizes()
+        term = np.repeat(np.arange(len(sizes)), sizes)
+        term_df = jnp.zeros_like(coef, shape=len(sizes)).at[term].add(mode_df).at[0].add(-1)
+        # Nothing is known of a level that no observation has.
+        unknown = self._per_function(lambda axis: axis._only_at_knots) & (self.means == 0)
+        surface = Surface._assemble(
+            basis=self.basis,
+            working=nan_unless((status == 0) & ~unknown, coef),
+            level=sample.units.level,
+        )
+        posterior = TermPosterior(*nan_unless(status == 0, (covariance_root, term_df)), self.means)
+        reported = smoothness.reported(log_lam, log_unit)
+        smooth = np.array([axis._takes_penalty for axis in self.basis.axes])
+        reported = jnp.where(smooth, reported, jnp.inf)
+        outcome = Outcome(surface, posterior, summary, solver.sizes, sample, reported, status)
+        return outcome, solver, log_lam
+
+    def _per_function(self, of_axis: Any) -> np.ndarray:
+        terms = by_term(self.basis.groups, self.basis.axes)
+        return np.repeat([of_axis(term[0]) for term in terms], self.basis._term_sizes())
+
+    def regress(
+        self, data: Data, smoothness: Smoothness, fault: Array, x: Array
+    ) -> tuple[Outcome, Found]:
+        sample = _clean(data)
+        moments = self.design.moments(sample.y, sample.weights)
+        fault = first_fault((fault != 0, fault), (sample.status != 0, sample.status))
+        outcome, solver, log_lam = self.solve(
+            sample, moments, Root.of(moments.gram), smoothness, fault
+        )
+        surface, df = outcome.curve, outcome.summary.df
+        fitted = surface.level.add_to(self.design.values(jnp.nan_to_num(surface.working)))
+        if smoothness.given:
+            return outcome, Found(
+                fitted, df, jnp.zeros_like(log_lam), lambda _: jnp.zeros_like(log_lam)
+            )
+
+        def at(log_lam: Array) -> tuple[Array, Array]:
+            solution = solver.solve(log_lam)
+            return solution.coef * sample.units.y_scale, solution.summary.log_det
+
+        pull_back = jax.vjp(at, log_lam)[1]
+
+        def drift(bend: Array) -> Array:
+            variance = self.design.variance(outcome.posterior.covariance_root)
+            pull = jnp.where(sample.present, variance * bend, 0)
+            return pull_back((self.design.moments(pull, sample.weights, gram=False).cross, 0 * df))[
+                0
+            ]
+
+        penalized_df = -pull_back((jnp.zeros_like(self.means), jnp.ones_like(df)))[0]
+        return outcome, Found(fitted, df, penalized_df, drift)
+
+
+def _search(
+    design: Design,
+    solver: TermSolver,
+    sample: Sample,
+    root: Root,
+    smoothness: Smoothness,
+    log_unit: Array,
+    known: Array,
+) -> tuple[Array, Moments, newton.Choice]:
+    """Choose lam, and a base so near the fit that the moments about it resolve the residuals."""
+
+    def choose(solver: TermSolver, start: Array) -> newton.Choice:
+        if not smoothness.given:
+            return newton.minimise(smoothness.rule, solver, known, start)
+        log_lam = smoothness.given_to_solver(log_unit)
+        return newton.Choice(log_lam, log_lam > 0, jnp.asarray(True), solver.expand(log_lam))
+
+    def once(state: Any) -> Any:
+        base, residual, choice, _, count = state
+        near = solver.about(base, residual, root)
+        choice = choose(near, choice.log_lam)
+        again = near.is_blurred(choice.fit, root) & (count < MOST_PASSES)
+
+        def about_fit() -> tuple[Array, Moments]:
+            coef = near.coef(choice.fit.unknowns)
+            misfit = jnp.where(sample.present, sample.y - design.values(coef), 0)
+            return coef, design.moments(misfit, sample.weights.astype(coef.dtype), gram=False)
+
+        return *only_if(again, about_fit, (base, residual)), choice, again, count + 1
+
+    start = newton.first_guess(solver)
+    if smoothness.previous is not None:
+        before = smoothness.previous[0] - log_unit
+        start = jnp.where(jnp.isnan(before), start, before)
+    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(choose, solver, start))
+    first = (solver.base, solver.moments._replace(gram=None), empty._replace(log_lam=start))
+    state = varying_like((*first, jnp.asarray(True), jnp.int32(0)), solver)
+    return lax.while_loop(lambda state: state[3], once, state)[:3]

@@ -1,0 +1,107 @@
+"""A function of several inputs in a basis."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxspline.bases.tensor import AdditiveBasis, Orders, Table
+from jaxspline.polynomial.curve import batch_note
+from jaxspline.support.arrays import common_precision, nan_unless
+from jaxspline.support.batching import Shape, batch_shape, map_batch, with_queries
+from jaxspline.support.host import ArrayLike, precision, read
+from jaxspline.support.indexing import Batched, select
+from jaxspline.support.origin import Origin
+
+
+class Surface(Batched):
+    """The function `basis(X) @ coef` of the rows of X, or a batch of them.
+
+    Args:
+        basis: a `TensorBasis`.
+        coef: shape (..., basis.size). Leading axes make a batch.
+
+    >>> line = js.BSplineBasis([0, 1], degree=1)
+    >>> saddle = js.Surface(js.TensorBasis(line, line), [0, 0, 0, 1])
+    >>> float(saddle([0.5, 0.5])), float(saddle([0.5, 0.5], deriv=(1, 1)))
+    (0.25, 1.0)
+    """
+
+    basis: AdditiveBasis
+    # The coefficients less the level.
+    working: Any
+    level: Origin
+
+    def __init__(self, basis: AdditiveBasis, coef: ArrayLike) -> None:
+        if not isinstance(basis, AdditiveBasis):
+            raise TypeError(f"basis must be a js.TensorBasis, found {type(basis).__name__}.")
+        values = read(coef, "coef")
+        if values.shape[-1:] != (basis.size,):
+            raise ValueError(
+                f"coef must have basis.size = {basis.size} entries on its last axis, found shape "
+                f"{values.shape}."
+            )
+        batch_shape(basis=basis.batch_shape, coef=values.shape[:-1])
+        dtype = precision(values, *(axis.offsets for axis in basis.axes))
+        sums_to_one = len(basis.groups) == 1 and all(a.extrapolate != "zero" for a in basis.axes)
+        level, working = Origin.split(values, dtype, sums_to_one)
+        working = working.copy() if isinstance(working, np.ndarray) else working
+        self._set(basis=basis, working=working, level=level)
+
+    @property
+    def coef(self) -> Any:
+        """The coefficients. With several terms, the first holds the intercept."""
+        first = self.basis._term_sizes()[0]
+        head = self.level.restore(self.working[..., :first])
+        xp = np if isinstance(head, np.ndarray) else jax.numpy
+        return xp.concatenate([head, self.working[..., first:]], axis=-1)
+
+    @property
+    def batch_shape(self) -> Shape:
+        return np.broadcast_shapes(self.basis.batch_shape, self.working.shape[:-1])
+
+    def __call__(self, X: ArrayLike, deriv: int | Orders = 0) -> Array:
+        """The function at the rows of X, or with an order for each column, a derivative.
+
+        One function maps shape (..., p) to (...). A batch of shape B maps (m, p) or B + (m, p)
+        to B + (m,).
+        """
+        return _evaluate(self, self._locate(X), self._read_deriv(deriv))
+
+    def _locate(self, X: ArrayLike) -> Table:
+        return self.basis._locate(X, self.batch_shape, self.working)
+
+    def _read_deriv(self, deriv: int | Orders) -> Orders:
+        return self.basis._read_deriv(deriv)
+
+    def _offsets(self, table: Table) -> tuple[Array, ...]:
+        return self.basis._offsets(table)
+
+    def _nan_unless(self, ok: Array) -> "Surface":
+        return self._replace(working=nan_unless(ok, self.working))
+
+    def _select(self, positions: tuple[Any, ...]) -> "Surface":
+        rank = len(positions)
+        working, level = select(
+            (self.working, self.level), positions[rank + 1 - self.working.ndim :]
+        )
+        basis = select(self.basis, positions[rank - len(self.basis.batch_shape) :])
+        return self._replace(basis=basis, working=working, level=level)
+
+    def _describe(self) -> str:
+        return f"{len(self.basis.axes)} columns, size={self.basis.size}{batch_note(self)}"
+
+
+@partial(jax.jit, static_argnames="deriv")
+def _evaluate(surface: Surface, table: Table, deriv: Orders) -> Array:
+    def one(basis: AdditiveBasis, own: tuple[Array, Origin], table: Table) -> Array:
+        values = basis._lookups().values(own[0], basis._offsets(table), deriv)
+        return values if any(deriv) else own[1].add_to(values)
+
+    surface, table = common_precision((surface, table))
+    basis, own = surface.basis, ((surface.working, surface.level), surface.working.shape[:-1])
+    return map_batch(
+        one, (basis, basis.batch_shape), own, *with_queries(surface.batch_shape, table)
+    )

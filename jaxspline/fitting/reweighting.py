@@ -1,0 +1,118 @@
+"""The one reweighting loop: any loss or family, as a run of weighted least-squares fits."""
+
+import math
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxspline.fitting.batches import map_curves
+from jaxspline.fitting.data import Data, Sample
+from jaxspline.fitting.fit import Fit, Outcome
+from jaxspline.fitting.method import Method
+from jaxspline.fitting.smoothness import Smoothness
+from jaxspline.objectives.objective import Cases, Found, Guess, Last, Objective
+from jaxspline.solvers.fixed_point import Round, Settled, settle
+from jaxspline.support.arrays import common_precision, frozen, frozen_unless, nan_unless
+from jaxspline.support.origin import Origin
+from jaxspline.support.status import Status, first_fault
+
+# From this round on lam stays as it is, in case it is jumping between two minima.
+LAST_CHOICE = 80
+
+
+class Regressor(Protocol):
+    def regress(
+        self, data: Data, smoothness: Smoothness, fault: Array, x: Array
+    ) -> tuple[Outcome, Found]:
+        """A least-squares fit, and what it finds at the observations, which lie at x."""
+
+
+class _Inputs(NamedTuple):
+    regressor: Any
+    objective: Objective
+    smoothness: Smoothness
+    points: Any
+    x: Array
+    cases: Cases
+    fault: Array
+
+
+@jax.jit
+def reweight_batch(method: Method, data: Data, smoothness: Smoothness, objective: Objective) -> Fit:
+    def one(data: Data, method: Method, smoothness: Smoothness, objective: Objective) -> Fit:
+        method, sample = method.for_rounds(data)
+        return reweight(method, objective, data, sample, smoothness, smoothness.lam_status())
+
+    method, data, smoothness, objective = common_precision((method, data, smoothness, objective))
+    return map_curves(one, method, data, smoothness, (objective, objective.batch_shape))
+
+
+def reweight(
+    regressor: Regressor,
+    objective: Objective,
+    data: Data,
+    sample: Sample,
+    smoothness: Smoothness,
+    fault: Array,
+) -> Fit:
+    """Fit one curve. `sample` is the data cleaned, in their own order."""
+    weights = sample.weights.astype(sample.y.dtype) * sample.units.weight_scale
+    cases = Cases(jnp.where(sample.present, data.y, 0), weights, sample.n)
+    own = objective.fault(cases)
+    fault = first_fault((sample.status != 0, sample.status), (own != 0, own), (fault != 0, fault))
+    log_factor = math.log(objective.lam_factor)
+    inputs = _Inputs(
+        regressor, objective, smoothness.times(-log_factor), data.x, sample.x, cases, fault
+    )
+    inputs = frozen_unless(fault == 0, inputs)
+    guess, memory = frozen(objective).start(*frozen((sample.x, cases)), smoothness.shape)
+    settled = _settle(inputs, guess, memory, jnp.full(smoothness.shape, jnp.nan, weights.dtype))
+    fit, converged = settled.result, settled.converged
+
+    guess, (memory, _) = frozen(settled.last[:2])
+    if sequel := frozen(objective).sequel(frozen(cases), guess, memory):
+        exact = sequel[0]._replace(**vars(inputs.objective))
+        chosen = Smoothness("log_lam", fit.log_lam)
+        settled = _settle(inputs._replace(objective=exact, smoothness=chosen), guess, sequel[1])
+        fit, converged = fit._replace(spline=settled.result.spline), converged & settled.converged
+
+    # Only the first round's faults are the user's. Later ones come from the weights.
+    found = fit.status
+    told = (found == Status.BAD_DF) | ((found != 0) & (found != Status.NOT_FINITE)) & (
+        (found > Status.NEGATIVE_WEIGHT) | (fault != 0)
+    )
+    status = first_fault((told, found), (~converged, Status.NOT_CONVERGED))
+    ok, level = status == 0, fit.spline.level
+    level = level._replace(high=data.level.high, low=data.level.low + level.high)
+    fit = fit._replace(log_lam=fit.log_lam + log_factor)
+    numbers = ("log_lam", "df", "sigma", "gcv", "reml", "weights")
+    return fit._replace(
+        spline=fit.spline._nan_unless(ok)._replace(level=level),
+        count=cases.n,
+        code=status.astype(weights.dtype),
+        family=objective.family,
+        **nan_unless(ok, {name: getattr(fit, name) for name in numbers}),
+    )
+
+
+def _settle(inputs: _Inputs, guess: Guess, memory: Any, log_lam: Any = None) -> Settled:
+    return settle(_step, Round(guess, (memory, log_lam), jnp.zeros_like(inputs.cases.n)), inputs)
+
+
+def _step(now: Round, inputs: _Inputs) -> tuple[Guess, Any, Array, Fit]:
+    regressor, objective, smoothness, points, x, cases, fault = inputs
+    guess, (memory, log_lam) = now.point, now.memory
+    y, weights, sigma = objective.working(cases, guess, memory)
+    data = Data(points, y, Origin.zero((), y.dtype), jnp.where(cases.present, weights, 0))
+    smoothness = smoothness.in_round(sigma, log_lam, now.count >= LAST_CHOICE)
+    outcome, found = regressor.regress(data, smoothness, fault, x)
+    found = found._replace(fitted=jnp.where(cases.present, found.fitted, guess.fitted))
+    following, own, change = objective.advance(cases, guess, memory, found)
+
+    fit, units = outcome.fit()._replace(weights=data.weights), outcome.sample.units
+    last = Last(fit, outcome.summary, outcome.sizes, units.weight_scale * units.y_scale**2)
+    fit = fit._replace(**objective.statistics(cases, guess, memory, last))
+    remembered = own, None if log_lam is None else outcome.log_lam
+    return following, remembered, jnp.where(outcome.status == 0, change, jnp.nan), fit

@@ -1,0 +1,1 @@
+"""What a fit minimises, other than squared error: losses and likelihoods."""

@@ -1,0 +1,110 @@
+"""Losses that are least squares with weights set by the residuals."""
+
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspline.objectives.objective import Cases, Found, Guess, Last, Objective, Working
+from jaxspline.objectives.spread import Spread, closeness, first_guess, rescale
+from jaxspline.support.batching import Shape
+from jaxspline.support.host import ArrayLike, Host, read
+from jaxspline.support.status import Status, first_fault
+
+# In standard deviations: 95% efficient on normal noise. The weights then keep this much of the
+# noise's variance.
+CUTOFF, KEPT_VARIANCE = 4.685, 0.828
+
+
+class Robust(Objective):
+    """Tukey's biweight, which gives no weight at all to a point far enough away."""
+
+    rules: ClassVar[tuple[str, ...]] = ("df", "reml", "gcv", "loocv")
+
+    @property
+    def name(self) -> str:
+        return 'loss="robust"'
+
+    def start(self, x: Array, cases: Cases, lams: Shape) -> tuple[Guess, Any]:
+        return first_guess(x, cases)
+
+    def _residuals(self, cases: Cases, fitted: Array) -> Array:
+        share = cases.weights * (cases.n / cases.weights.sum())
+        return (cases.y - fitted) * jnp.sqrt(jnp.where(cases.present, share, 1))
+
+    def working(self, cases: Cases, guess: Guess, memory: Any) -> Working:
+        trust = closeness(self._residuals(cases, guess.fitted), CUTOFF * guess.scale) ** 2
+        return Working(cases.y, cases.weights * trust)
+
+    def advance(
+        self, cases: Cases, guess: Guess, spread: Spread, found: Found
+    ) -> tuple[Guess, Any, Array]:
+        scale, change = rescale(cases, guess, spread, found, self._residuals(cases, found.fitted))
+        return Guess(found.fitted, scale), spread, change
+
+    def statistics(self, cases: Cases, guess: Guess, memory: Any, last: Last) -> dict[str, Array]:
+        return {"sigma": last.fit.sigma / KEPT_VARIANCE**0.5}
+
+
+class Tilted(Objective):
+    """A loss that charges `level` for a point above the curve and `1 - level` for one below."""
+
+    level: Any
+
+    def _read(self, level: ArrayLike, name: str) -> None:
+        values = read(level, name)
+        self._set(level=values.value if isinstance(values, Host) else values)
+        if isinstance(values, Host) and not values.shape and not 0 < self.level < 1:
+            raise ValueError(f"{name} must lie strictly between 0 and 1, found {level}.")
+
+    @property
+    def name(self) -> str:
+        return f"loss=js.{type(self).__name__}(...)"
+
+    @property
+    def batch_shape(self) -> Shape:
+        return np.shape(self.level)
+
+    def fault(self, cases: Cases) -> Array:
+        return first_fault((~((self.level > 0) & (self.level < 1)), Status.BAD_LEVEL))
+
+
+class Asymmetric(Tilted):
+    """As `loss`, squared error weighted by p above the curve and by 1 - p below it.
+
+    With a small p the curve is the baseline under a spectrum's peaks (Eilers and Boelens); in
+    general it is the p-th expectile. The data cannot tell a broad peak from the baseline, so give
+    `lam` or `df`.
+
+    Args:
+        p: between 0 and 1. An array makes a batch.
+
+    >>> x = np.linspace(0, 1, 100)
+    >>> spectrum = x + 5 * np.exp(-(((x - 0.5) / 0.02) ** 2))
+    >>> baseline = js.smoothing_spline(x, spectrum, lam=1, loss=js.Asymmetric(0.001))
+    >>> round(float(baseline(0.5)), 2)
+    0.5
+    """
+
+    rules: ClassVar[tuple[str, ...]] = ("df",)
+
+    def __init__(self, p: ArrayLike = 0.01) -> None:
+        self._read(p, "p")
+
+    def start(self, x: Array, cases: Cases, lams: Shape) -> tuple[Guess, Any]:
+        """With all points below, the first round is plain least squares."""
+        top = jnp.where(cases.present, cases.y, -jnp.inf).max()
+        size = cases.mean(abs(cases.y - cases.mean(cases.y))) + cases.largest(cases.y) / 100
+        return Guess(jnp.full_like(cases.y, top), jnp.zeros_like(top)), jnp.where(size > 0, size, 1)
+
+    def working(self, cases: Cases, guess: Guess, memory: Any) -> Working:
+        above = cases.y > guess.fitted
+        return Working(cases.y, cases.weights * jnp.where(above, self.level, 1 - self.level))
+
+    def advance(
+        self, cases: Cases, guess: Guess, size: Array, found: Found
+    ) -> tuple[Guess, Any, Array]:
+        crossed = (cases.y > guess.fitted) != (cases.y > found.fitted)
+        change = cases.largest(jnp.where(crossed, cases.y - found.fitted, 0)) / size
+        return guess._replace(fitted=found.fitted), size, change

@@ -1,0 +1,152 @@
+"""Quantile curves, in two stages.
+
+The check loss has a corner, and so no curvature from which to choose lam or find standard errors.
+Those come from the loss with its corner rounded. An interior-point method then finds the exact
+minimum at that lam.
+"""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxspline.objectives.losses import Tilted
+from jaxspline.objectives.objective import Cases, Found, Guess, Last, Objective, Working
+from jaxspline.objectives.spread import Spread, first_guess, rescale
+from jaxspline.support.arrays import epsilon, frozen
+from jaxspline.support.batching import Shape
+from jaxspline.support.host import ArrayLike
+
+# The corner's width, in units of the residuals' scale times sqrt(q (1 - q)).
+ROUNDING = 0.6
+# Only the sign of a residual counts beyond this many times the scale.
+FAR = 100
+
+
+def _within(residual: Array, limit: Array) -> Array:
+    return jnp.where(abs(residual) < limit, residual, frozen(jnp.sign(residual) * limit))
+
+
+class Quantile(Tilted):
+    """As `loss`, the check loss, so that a share q of the points lies below the curve.
+
+    The objective is `sum(w * max(q * r, (q - 1) * r)) + lam * roughness`, with r = y - f(x).
+
+    Args:
+        q: between 0 and 1. An array makes a batch, such as several quantiles of the same data.
+
+    >>> x = np.linspace(0, 1, 100)
+    >>> y = x + np.random.default_rng(0).normal(size=100)
+    >>> fit = js.smoothing_spline(x, y, loss=js.Quantile(0.9))
+    >>> round(float(np.mean(y < np.asarray(fit(x)))), 1)
+    0.9
+    """
+
+    # Squared error has twice the slope.
+    lam_factor: ClassVar[float] = 0.5
+
+    def __init__(self, q: ArrayLike) -> None:
+        self._read(q, "q")
+
+    def start(self, x: Array, cases: Cases, lams: Shape) -> tuple[Guess, Any]:
+        return first_guess(x, cases, noise_share=0.1)
+
+    def _rounded(self, cases: Cases, guess: Guess) -> tuple[Array, Array, Array]:
+        """The loss's slope, the curvature of a parabola above it, and the share that is its own."""
+        width = ROUNDING * jnp.sqrt(self.level * (1 - self.level)) * guess.scale
+        residual = _within(cases.y - guess.fitted, FAR * guess.scale) / width
+        cosine = 1 / jnp.sqrt(1 + residual**2)
+        slope = self.level - 0.5 + residual * cosine / 2
+        return slope, cosine / (2 * width), cases.mean(cosine**3) / cases.mean(cosine)
+
+    def working(self, cases: Cases, guess: Guess, memory: Any) -> Working:
+        """On average the weights are the density of the noise at the quantile."""
+        slope, curvature, share = self._rounded(cases, guess)
+        density = share * curvature
+        variance = self.level * (1 - self.level) * cases.mean(cases.weights) / cases.mean(density)
+        return Working(guess.fitted + slope / density, cases.weights * density, jnp.sqrt(variance))
+
+    def advance(
+        self, cases: Cases, guess: Guess, spread: Spread, found: Found
+    ) -> tuple[Guess, Any, Array]:
+        # Less than twice the step that the parabolas allow is sure to go downhill.
+        gain = frozen(jnp.minimum(1.8 * self._rounded(cases, guess)[2], 1))
+        fitted = guess.fitted + gain * (found.fitted - guess.fitted)
+        found = found._replace(fitted=fitted)
+        scale, change = rescale(cases, guess, spread, found, cases.y - fitted)
+        # This stage gives only lam and the statistics, which need half the digits.
+        return Guess(fitted, scale), spread, change * epsilon(change) ** 0.15
+
+    def statistics(self, cases: Cases, guess: Guess, memory: Any, last: Last) -> dict[str, Array]:
+        """As for a least-squares fit that is as precise."""
+        _, weights, sigma = self.working(cases, guess, memory)
+        density, undefined = weights.sum() / cases.weights.sum(), jnp.full_like(cases.n, jnp.nan)
+        return {
+            "weights": weights / density,
+            "weight_scale": last.fit.weight_scale / density,
+            "sigma": sigma / jnp.sqrt(density),
+            "gcv": undefined,
+            "reml": undefined,
+        }
+
+    def sequel(self, cases: Cases, guess: Guess, spread: Spread) -> tuple[Objective, Any]:
+        unit = guess.scale + spread.size / 100
+        y = jnp.clip((cases.y - guess.fitted) / unit, -1e6, 1e6)
+        barrier = jnp.full_like(unit, 0.1)
+        larger = barrier + (abs(y) + jnp.sqrt(y**2 + 4 * barrier**2)) / 2
+        smaller = barrier / (1 - barrier / larger)
+        parts = jnp.where(y[None] > 0, jnp.stack([larger, smaller]), jnp.stack([smaller, larger]))
+        return ExactQuantile(self.level), Interior(
+            parts, barrier / parts, barrier, unit, guess.fitted
+        )
+
+
+class Interior(NamedTuple):
+    """Each residual is `unit * (parts[0] - parts[1])`, and the loss's slope is `q - slacks[0]`."""
+
+    parts: Array
+    slacks: Array
+    # What each product of a part and its slack is to become.
+    barrier: Array
+    unit: Array
+    start: Array
+
+
+class ExactQuantile(Objective):
+    """A primal-dual interior-point method. Each of its Newton steps is a least-squares fit."""
+
+    level: Array
+    lam_factor: ClassVar[float] = 0.5
+
+    def _newton(self, cases: Cases, fitted: Array, memory: Interior) -> tuple[Array, Array]:
+        """The change in the loss's slope if these were the fitted values, and its rate."""
+        parts, slacks, barrier, unit, start = memory
+        curvature = 1 / (parts / slacks).sum(axis=0)
+        residual = (_within(cases.y - start, 1e6 * unit) - (fitted - start)) / unit
+        return (residual - barrier * (1 / slacks[0] - 1 / slacks[1])) * curvature, curvature
+
+    def working(self, cases: Cases, guess: Guess, memory: Interior) -> Working:
+        change, curvature = self._newton(cases, guess.fitted, memory)
+        # A pull towards the last curve keeps the range of the weights within the precision.
+        curvature += 3 * epsilon(curvature) ** 0.25
+        step = (self.level - memory.slacks[0] + change) / curvature
+        return Working(guess.fitted + memory.unit * step, cases.weights * curvature / memory.unit)
+
+    def advance(
+        self, cases: Cases, guess: Guess, memory: Interior, found: Found
+    ) -> tuple[Guess, Any, Array]:
+        parts, slacks, barrier, unit, _ = memory
+        change = self._newton(cases, frozen(found.fitted), memory)[0]
+        d_slacks = jnp.stack([-change, change])
+        d_parts = (barrier - parts * (slacks + d_slacks)) / slacks
+        fall = jnp.maximum(-d_parts / parts, -d_slacks / slacks).max(axis=0)
+        gain = frozen(1 / jnp.maximum(jnp.where(cases.present, fall, 0).max() / 0.98, 1))
+        own = frozen(jnp.where(cases.present, 1 / jnp.maximum(fall / 0.98, 1), 0))[None]
+        parts, slacks = parts + own * d_parts, slacks + own * d_slacks
+        gap = jnp.where(cases.present[None], parts * slacks, 0).sum() / (2 * cases.n)
+        lowest = epsilon(gap) ** 0.5 * frozen(found.df) / cases.n
+        target = jnp.maximum(gap * 0.2, lowest)
+        step = found.fitted - guess.fitted
+        change = (gap - lowest).clip(0) + (1 - gain) * 1e-2 + cases.largest(step) / unit * 1e-2
+        memory = memory._replace(parts=parts, slacks=slacks, barrier=target)
+        return guess._replace(fitted=found.fitted), memory, change
