@@ -11,7 +11,10 @@ from benchmarks.harness import Case, Peer, Work
 
 
 def baselines() -> Case:
-    """pybaselines' defaults. It stops within 0.1% of the weights, and uses numba if it can."""
+    """pybaselines' defaults. It stops within 0.1% of the weights, and uses numba if it can.
+
+    Its knots run on past the ends, where differences are the integral that we take but for 1e-3.
+    """
     random, x = np.random.default_rng(0), np.linspace(0, 1, 1000)
     centres, heights = random.random((2, 1000, 8, 1))
     peaks = (5 * heights * np.exp(-(((x - centres) / 0.008) ** 2))).sum(axis=1)
@@ -20,7 +23,7 @@ def baselines() -> Case:
 
     def ours() -> Any:
         loss = js.Asymmetric(0.01)
-        return js.penalized_spline(x, y, basis, lam=1e3, penalty="difference", loss=loss)(x)
+        return js.penalized_spline(x, y, basis, lam=1e3 / 99**3, loss=loss)(x)
 
     def loop() -> Work:
         from pybaselines import Baseline

@@ -1,5 +1,8 @@
 """Differentiable splines in pure-functional JAX."""
 
+import importlib
+from types import ModuleType
+
 from jaxspline.additive.fit import AdditiveFit
 from jaxspline.additive.fitters import additive_model, grid_spline, surface_spline
 from jaxspline.additive.terms import Categorical
@@ -24,6 +27,8 @@ from jaxspline.models.priors import CentredBasis, SmoothPrior
 from jaxspline.objectives.losses import Asymmetric
 from jaxspline.objectives.quantile import Quantile
 from jaxspline.polynomial.curve import PiecewisePolynomial
+from jaxspline.storage import load, save
+from jaxspline.support.shift import Shift
 from jaxspline.support.status import Status
 from jaxspline.tuning.free_knots import free_knot_spline
 from jaxspline.tuning.held_out import Blocks
@@ -31,6 +36,7 @@ from jaxspline.tuning.loss import validation_loss
 from jaxspline.tuning.regression import regression_spline
 from jaxspline.tuning.tune import History, Tuned, tune
 
+__version__ = "0.2.0"
 __all__ = [
     "AdditiveFit",
     "Asymmetric",
@@ -46,6 +52,7 @@ __all__ = [
     "PeriodicBasis",
     "PiecewisePolynomial",
     "Quantile",
+    "Shift",
     "SmoothPrior",
     "Spline",
     "SplineActivation",
@@ -62,14 +69,23 @@ __all__ = [
     "interpolating_spline",
     "knots_from_logits",
     "knots_to_logits",
+    "load",
     "pad_curves",
     "pad_table",
     "penalized_spline",
     "quantile_knots",
     "regression_spline",
+    "save",
     "smoothing_spline",
     "surface_spline",
     "tune",
     "uniform_knots",
     "validation_loss",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`js.plot` and `js.sklearn` need extras, so they are imported on first use."""
+    if name in ("plot", "sklearn"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

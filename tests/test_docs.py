@@ -84,6 +84,23 @@ def test_the_learned_knots_example(tmp_path):
     assert (tmp_path / "learned_knots.png").exists()
 
 
+def test_the_quantiles_example(tmp_path):
+    close(example("quantiles")["below"], [0.1, 0.25, 0.5, 0.75, 0.9], 0.03)
+    assert (tmp_path / "quantiles.png").exists()
+
+
+def test_the_additive_example(tmp_path):
+    age, _, education = example("wage_terms")["model"].terms
+    assert 4 < age.df < 8
+    assert (np.diff(education(np.arange(1, 6))) > 0).all()
+    assert (tmp_path / "wage_terms.png").exists()
+
+
+def test_the_api_reference_is_current():
+    text = runpy.run_path(str(ROOT / "docs/make_api.py"))["reference"]()
+    assert text == (ROOT / "docs/api.md").read_text(encoding="utf-8"), "run docs/make_api.py"
+
+
 def example(name):
     return runpy.run_path(str(ROOT / f"examples/{name}.py"))
 

@@ -12,8 +12,8 @@ FLOORS = [
     "solvers",
     "objectives",
     "fitting",
-    "additive",
     "tuning",
+    "additive",
     "batches",
     "models",
 ]
@@ -34,7 +34,7 @@ def test_importing_is_light_and_changes_no_setting():
     program = (
         "import sys, jax; before = dict(jax.config.values); import jaxspline;"
         "assert before.items() <= jax.config.values.items();"
-        "assert not {'optax', 'tqdm', 'pandas', 'matplotlib', 'scipy.interpolate'}"
+        "assert not {'optax', 'tqdm', 'pandas', 'matplotlib', 'sklearn', 'scipy.interpolate'}"
         "& set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program], cwd=PACKAGE.parent).returncode == 0

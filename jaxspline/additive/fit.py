@@ -10,7 +10,7 @@ from jaxspline.bases.spline import assemble_spline
 from jaxspline.bases.surface import Surface
 from jaxspline.bases.tensor import Orders, TensorBasis, by_term
 from jaxspline.fitting.fit import Fit
-from jaxspline.fitting.penalized import CoefficientPosterior
+from jaxspline.fitting.on_basis import CoefficientPosterior
 from jaxspline.support.arrays import matmul, nan_unless
 from jaxspline.support.batching import map_batch
 from jaxspline.support.origin import Origin
@@ -65,7 +65,7 @@ def _split(fit: AdditiveFit) -> tuple[Array, tuple[Fit, ...]]:
             by_term(basis.groups, fit.log_lam),
             term_df,
             *blocks,
-            strict=True,  # type: ignore[arg-type]
+            strict=True,
         ):
             coef, root = coef - share.sum(), root - matmul(means, root)[None, :]
             own = {**vars(fit), "df": df, "log_lam": log_lam, "family": "gaussian"}

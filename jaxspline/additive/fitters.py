@@ -15,12 +15,14 @@ from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.tensor import AdditiveBasis, TensorBasis
 from jaxspline.fitting.data import Columns
 from jaxspline.fitting.fit import raise_if_failed
+from jaxspline.fitting.on_basis import LEAST_LENGTH, MAX_SIZE
 from jaxspline.fitting.options import per_exposure, read_objective
-from jaxspline.fitting.penalized import MAX_SIZE
+from jaxspline.fitting.parts import as_given
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.batching import batch_shape
 from jaxspline.support.checks import whole_number
 from jaxspline.support.host import ArrayLike, Host, Values, read, read_columns
+from jaxspline.support.lengths import padded
 
 
 def additive_model(
@@ -65,10 +67,12 @@ def additive_model(
             "X is one observation. Transpose X."
         )
     columns = per_exposure(Columns.read(x[0], y, weights), family, offset, trials)
+    x, roomy = padded((x, columns), bases, lam, least=LEAST_LENGTH)
     # Default knots and origins must not depend on a row that another column lacks.
-    marked = _absent_with(columns.y, x)
-    sources = [Columns(own, marked, columns.weights) for own in x]
-    return _fit(sources, columns, bases, names, lam, family, (penalty, order), on_grid=False)
+    marked = _absent_with(roomy.y, x)
+    sources = [Columns(own, marked, roomy.weights) for own in x]
+    fit = _fit(sources, roomy, bases, names, lam, family, (penalty, order), on_grid=False)
+    return as_given(fit, columns)
 
 
 def surface_spline(

@@ -122,8 +122,8 @@ def make_axis(
             Penalty.checked(*penalty, asked)
         return asked, asked._points(columns.x, dtype, "X")
     origin, x = columns.split(columns.x, dtype)
-    y, weights = (None if part is None else cast(part, dtype) for part in columns[1:])
-    data = Data(Points((x,), True), y, origin, weights)
+    weights = None if columns.weights is None else cast(columns.weights, dtype)
+    data = Data(Points((x,), True), cast(columns.y, dtype), origin, weights)
     if asked == "linear":
         return Line._assemble(**vars(bsplines_on(origin, place_knots(data, 2, True), 1))), data.x
     knots = place_knots(data, DEFAULT_KNOTS.get(width, 2), penalty.kind == "difference")

@@ -3,6 +3,7 @@
 A basis says, for each span, which coefficients are live and which polynomial each contributes.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -20,6 +21,7 @@ from jaxspline.polynomial.spans import Frame, centred_frame, in_order, read_knot
 from jaxspline.polynomial.sums import rows_at
 from jaxspline.support.arrays import (
     common_precision,
+    exceeds,
     frozen,
     is_traced,
     matmul,
@@ -31,11 +33,22 @@ from jaxspline.support.batching import Shape, map_batch, query_batch, with_queri
 from jaxspline.support.checks import whole_number
 from jaxspline.support.host import ArrayLike, Values, precision, read
 from jaxspline.support.indexing import Batched
+from jaxspline.support.lengths import at_round_length
 from jaxspline.support.origin import Origin, Points
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status
 
 MAX_DEGREE = 15
+# Of a dense design or penalty: 4 GB in float32.
+MAX_ENTRIES = 10**9
+
+
+def check_dense(rows: Shape, size: int, advice: str) -> None:
+    if exceeds(math.prod(rows) * size, MAX_ENTRIES):
+        raise ValueError(
+            f"a dense matrix of shape {(*rows, size)} is past the limit of {MAX_ENTRIES:,} "
+            f"entries. {advice}."
+        )
 
 
 class Live(NamedTuple):
@@ -153,11 +166,19 @@ class Basis(Batched):
 
     def __call__(self, x: ArrayLike, deriv: int = 0) -> Array:
         """The design matrix: each function, or its derivative, at x. Shape x.shape + (size,)."""
-        return _dense_design(self, self._locate(x), whole_number(deriv, "deriv"))
+        points = self._locate(x)
+        rows = (*self.batch_shape, *points.shape[-1:]) if self.batch_shape else points.shape
+        check_dense(rows, self.size, "Use basis.local(x), the sparse design, or a js.Spline")
+        design = partial(_dense_design, deriv=whole_number(deriv, "deriv"))
+        if self.size > 256:  # padding would cost more than compiling
+            return design(self, points)
+        return at_round_length(design, self, points)
 
     def local(self, x: ArrayLike, deriv: int = 0) -> tuple[Array, Array]:
         """The sparse design: `(indices, values)` of the functions that are live at x."""
-        return _local_design(self, self._locate(x), whole_number(deriv, "deriv"))
+        return at_round_length(
+            partial(_local_design, deriv=whole_number(deriv, "deriv")), self, self._locate(x)
+        )
 
     def penalty(self, order: int = 2) -> Array:
         """The matrix P with `coef @ P @ coef` = the integral of the squared `order`-th derivative.
@@ -311,6 +332,9 @@ def _dense_design(basis: Basis, points: Points, deriv: int) -> Array:
 
 @partial(jax.jit, static_argnames="penalty")
 def _penalty_matrix(basis: Basis, penalty: penalties.Penalty) -> Array:
+    rows = (*basis.batch_shape, basis.size)
+    check_dense(rows, (basis.degree + 1) * basis.size, "Use spline.roughness(), which needs none")
+
     def one(basis: Basis) -> Array:
         ok, basis = basis._checked()
         rows = basis._penalty_root(penalty)

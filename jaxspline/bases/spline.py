@@ -14,8 +14,17 @@ from jaxspline.bases.basis import Basis
 from jaxspline.polynomial.curve import Curve, batch_note
 from jaxspline.polynomial.pieces import Pieces
 from jaxspline.support.arrays import common_precision, frozen_unless, nan_unless
-from jaxspline.support.batching import Shape, batch_shape, map_batch
+from jaxspline.support.batching import (
+    Shape,
+    batch_shape,
+    first_row,
+    largest_row,
+    map_batch,
+    rows_are_equal,
+)
 from jaxspline.support.checks import whole_number
+from jaxspline.support.devices import Argument
+from jaxspline.support.groups import Shortcut, map_in_groups
 from jaxspline.support.host import ArrayLike, cast, precision, read
 from jaxspline.support.indexing import select
 from jaxspline.support.origin import Origin
@@ -98,7 +107,20 @@ class Spline(Curve):
 
         basis, working, level = common_precision((self.basis, self.working, self.level))
         own = ((working, level), working.shape[:-1])
-        return map_batch(one, (basis, basis.batch_shape), own, *arguments)
+        if not basis.batch_shape:
+            return map_batch(one, (basis, ()), own, *arguments)
+
+        def with_one_basis(bases: Argument, _: Argument, *others: Argument) -> Shortcut | None:
+            """A batch of fits holds a copy of its basis for each curve."""
+            if not bases[1] or any(shape for _, shape in others):
+                return None
+            first = first_row(bases[0])
+            return Shortcut(rows_are_equal(bases[0]), lambda: lambda _, *rest: one(first, *rest))
+
+        points = max(4 * basis.size, largest_row(*arguments))
+        return map_in_groups(
+            one, points, (basis, basis.batch_shape), own, *arguments, shortcut=with_one_basis
+        )
 
     def derivative(self, order: int = 1) -> "Spline":
         """The derivative, as a spline of lower degree on the same knots."""

@@ -13,6 +13,7 @@ from jaxspline.support.arrays import common_precision, nan_unless
 from jaxspline.support.batching import Shape, batch_shape, map_batch, with_queries
 from jaxspline.support.host import ArrayLike, precision, read
 from jaxspline.support.indexing import Batched, select
+from jaxspline.support.lengths import at_round_length
 from jaxspline.support.origin import Origin
 
 
@@ -68,7 +69,9 @@ class Surface(Batched):
         One function maps shape (..., p) to (...). A batch of shape B maps (m, p) or B + (m, p)
         to B + (m,).
         """
-        return _evaluate(self, self._locate(X), self._read_deriv(deriv))
+        return at_round_length(
+            partial(_evaluate, deriv=self._read_deriv(deriv)), self, self._locate(X)
+        )
 
     def _locate(self, X: ArrayLike) -> Table:
         return self.basis._locate(X, self.batch_shape, self.working)
@@ -78,6 +81,9 @@ class Surface(Batched):
 
     def _offsets(self, table: Table) -> tuple[Array, ...]:
         return self.basis._offsets(table)
+
+    def _values(self, table: Table, deriv: Orders) -> Array:
+        return _evaluate(self, table, deriv)
 
     def _nan_unless(self, ok: Array) -> "Surface":
         return self._replace(working=nan_unless(ok, self.working))

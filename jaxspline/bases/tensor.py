@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxspline.bases.basis import Basis, Lookup
+from jaxspline.bases.basis import Basis, Lookup, check_dense
 from jaxspline.bases.penalties import scatter_rows
 from jaxspline.bases.spline import check_basis
 from jaxspline.polynomial.sums import map_chunks, rows_at
@@ -28,6 +28,7 @@ from jaxspline.support.batching import (
 from jaxspline.support.checks import whole_number
 from jaxspline.support.host import ArrayLike, precision, read_columns
 from jaxspline.support.indexing import Batched
+from jaxspline.support.lengths import at_round_length
 from jaxspline.support.origin import Points
 from jaxspline.support.pytree import Pytree, static
 
@@ -85,7 +86,11 @@ class AdditiveBasis(Batched):
         Args:
             deriv: the order of the derivative in each column.
         """
-        return _design(self, self._locate(X), self._read_deriv(deriv))
+        table = self._locate(X)
+        check_dense(table.shape, self.size, "Evaluate a js.Surface, which never forms it")
+        return at_round_length(
+            functools.partial(_design, deriv=self._read_deriv(deriv)), self, table
+        )
 
     def _term_sizes(self) -> list[int]:
         return [math.prod(axis.size for axis in term) for term in by_term(self.groups, self.axes)]
@@ -96,8 +101,14 @@ class AdditiveBasis(Batched):
             raise ValueError(
                 f"X must have {len(self.axes)} columns on its last axis, found {len(columns)}."
             )
-        if names and self.names and names != self.names:
-            raise ValueError(f"X has the columns {names}, but the fit had {self.names}.")
+        if names and self.names:  # JAX sorts a dict's keys, so their order cannot be relied on
+            if set(names) != set(self.names):
+                raise ValueError(f"X has the columns {names}, but the fit had {self.names}.")
+            columns = (
+                [columns[names.index(name)] for name in self.names]
+                if names != self.names
+                else columns
+            )
         query_batch(self.batch_shape if batch is None else batch, columns[0].shape, "a column of X")
         dtype = precision(*columns, *(axis.offsets for axis in self.axes), *others)
         pairs = zip(self.axes, columns, strict=True)
@@ -148,15 +159,17 @@ class TensorBasis(AdditiveBasis):
         """For each axis, the matrix P with `coef @ P @ coef` = the integral over the knots' box of
         the squared `order`-th derivative along that axis.
         """
-        masses = [axis.penalty(0) for axis in self.axes]
+        masses, own = common_precision(
+            [[axis.penalty(k) for axis in self.axes] for k in (0, order)]
+        )
         product = jnp.vectorize(jnp.kron, signature="(a,a),(b,b)->(c,c)")
         return tuple(
-            functools.reduce(product, [*masses[:i], axis.penalty(order), *masses[i + 1 :]])
-            for i, axis in enumerate(self.axes)
+            functools.reduce(product, [*masses[:i], own[i], *masses[i + 1 :]])
+            for i in range(len(own))
         )
 
 
-def by_term(groups: Sequence[int], items: Sequence[Any]) -> list[Sequence[Any]]:
+def by_term(groups: Sequence[int], items: Any) -> list[Any]:
     """One item a column, cut into terms."""
     return [items[a:b] for a, b in itertools.pairwise(itertools.accumulate(groups, initial=0))]
 
@@ -198,7 +211,7 @@ class Lookups(Pytree):
 
     def _each_axis(self, x: Sequence[Array], deriv: Orders | None) -> tuple[list[Any], Array]:
         deriv = deriv or (0,) * len(x)
-        found = [axis.at(*at) for axis, *at in zip(self.axes, x, deriv, strict=True)]
+        found = [axis.at(own, order) for axis, own, order in zip(self.axes, x, deriv, strict=True)]
         terms = []
         for axes, own, orders in zip(
             *(by_term(self.groups, part) for part in (self.axes, found, deriv)), strict=True

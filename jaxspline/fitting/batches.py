@@ -61,7 +61,7 @@ def map_curves(
         alike = ((jnp.isnan(y) == jnp.isnan(y[:1])) & ~jnp.isinf(y)).all()
         alike &= rows_are_equal([tree for tree, shape in rest if shape])
         method, *settings = first[4:]
-        tuned = method.for_like_curves(Data(*first[:4]), settings[0], math.prod(rows))
+        tuned = method.for_like_curves(Data(*first[:4]), math.prod(rows), *settings)
 
         def prepare() -> Callable[..., Any]:
             ready = tuned.prepare() if tuned else method

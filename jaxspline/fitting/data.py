@@ -107,9 +107,14 @@ class Columns(NamedTuple):
 def typical(values: Any) -> Any:
     """All but a few far values, such as outliers or the padding of absent rows."""
     ordered = np.sort(np.where(np.isfinite(values), values, np.nan), axis=-1)
-    distinct = np.where(np.diff(ordered, prepend=-np.inf) > 0, ordered, np.nan)
-    distinct[..., 0] = np.nan_to_num(distinct[..., 0])
-    low, high = np.nanquantile(distinct, [0.25, 0.75], axis=-1, keepdims=True, method="nearest")
+    ordered[..., 0] = np.nan_to_num(ordered[..., 0])
+    rank = np.cumsum(np.diff(ordered, prepend=-np.inf) > 0, axis=-1)  # among the distinct values
+    low, high = (
+        np.take_along_axis(
+            ordered, (rank <= np.round(share * (rank[..., -1:] - 1))).sum(-1, keepdims=True), -1
+        )
+        for share in (0.25, 0.75)
+    )
     return (values >= low - 8 * (high - low)) & (values <= high + 8 * (high - low))
 
 
@@ -229,8 +234,8 @@ def clean(data: Data, origin: Origin, *, levelled: bool = True, cycle: Any = Non
     )
     centre = far_offset(least, greatest) if levelled else jnp.zeros_like(least)
     y_scale, weight_scale = (
-        _binade(jnp.maximum(greatest - centre, centre - least)),
-        _binade(heaviest),
+        binade(jnp.maximum(greatest - centre, centre - least)),
+        binade(heaviest),
     )
     level = data.level._replace(high=data.level.high + centre)
     scaled = usable if weights is None else jnp.where(usable, w, 0) * (1 / weight_scale)
@@ -258,7 +263,7 @@ def _maxima_and_count(arrays: list[Array], counted: Array) -> tuple[Array, ...]:
     return lax.reduce((*arrays, counted.astype(jnp.int32)), start, combine, (0,))
 
 
-def _binade(size: Array) -> Array:
+def binade(size: Array) -> Array:
     """The power of two at or below `size`, by which division is exact; 1 if there is no size."""
     limit = jnp.finfo(size.dtype).maxexp - 2
     exponent = jnp.frexp(jnp.where(size > 0, size, 1))[1] - 1

@@ -34,6 +34,7 @@ from jaxspline.support.batching import (
 from jaxspline.support.groups import map_in_groups
 from jaxspline.support.host import ArrayLike, cast, read
 from jaxspline.support.indexing import Batched
+from jaxspline.support.lengths import at_round_length
 from jaxspline.support.origin import Points
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status
@@ -101,19 +102,22 @@ class Fit(Batched):
 
     def se(self, x: ArrayLike, deriv: int = 0) -> Array:
         """The posterior standard error of the curve, or of a derivative, at x, given lam."""
-        points, order = self.spline._locate(x), self.spline._read_deriv(deriv)
-        return _standard_error(self._bare(), points, order)
+        return self._query(_standard_error, x, deriv)
 
     def mean(self, x: ArrayLike) -> Array:
         """The curve on the data's scale: the rate for counts, the probability for trials."""
-        return LINKS[self.family](self(x))
+        return self(x) if self.family == "gaussian" else self._query(_mean, x, 0)
 
-    def interval(self, x: ArrayLike, level: float = 0.95) -> tuple[Array, Array]:
-        """The lower and upper ends of a pointwise band for `mean`, from `se`."""
+    def interval(self, x: ArrayLike, level: float = 0.95, deriv: int = 0) -> tuple[Array, Array]:
+        """The two ends of a pointwise band for `mean`, or for a derivative of the curve."""
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, found {level}.")
-        curve, margin = self(x), statistics.NormalDist().inv_cdf(0.5 + level / 2) * self.se(x)
-        return LINKS[self.family](curve - margin), LINKS[self.family](curve + margin)
+        reach = statistics.NormalDist().inv_cdf(0.5 + level / 2)
+        return self._query(partial(_interval, reach=reach), x, deriv)
+
+    def _query(self, function: Any, x: ArrayLike, deriv: int) -> Any:
+        function = partial(function, deriv=self.spline._read_deriv(deriv))
+        return at_round_length(function, self._bare(), self.spline._locate(x))
 
     def _bare(self) -> "Fit":
         """Without what queries do not need, and whose shapes would only compile them again."""
@@ -128,7 +132,9 @@ class Fit(Batched):
         given = cast(read(1.0 if weights is None else weights, "weights"), points.dtype)
         batch_shape(x=points.shape, weights=given.shape)
         query_batch(self.batch_shape, given.shape, "weights")
-        return _leverage(self._bare(), points, given)
+        if len(points.shape) == 1 and isinstance(given, np.ndarray) and given.size == 1:
+            given = np.broadcast_to(given, np.broadcast_shapes(given.shape, points.shape))
+        return at_round_length(_leverage, self._bare(), points, given)
 
     @property
     def lam(self) -> Any:
@@ -188,7 +194,7 @@ class Outcome(NamedTuple):
 
     # NaN already, if it failed.
     curve: Any
-    posterior: Posterior
+    posterior: Any
     summary: Summary
     sizes: Sizes
     sample: Sample
@@ -209,6 +215,10 @@ class Outcome(NamedTuple):
             + (sizes.n - sizes.least_df) * jnp.log(units.y_scale)
             - sample.log_weight_sum() / 2
         )
+        numbers: dict[str, Any] = {
+            **nan_unless(ok, {"log_lam": log_lam, "df": summary.df, "reml": reml}),
+            **nan_unless(ok & (spare | (sizes.n != sizes.most_df)), noise),
+        }
         return Fit(
             spline=curve,
             posterior=posterior,
@@ -216,8 +226,7 @@ class Outcome(NamedTuple):
             count=sizes.n,
             selection=None,
             code=status.astype(unit.dtype),
-            **nan_unless(ok, {"log_lam": log_lam, "df": summary.df, "reml": reml}),
-            **nan_unless(ok & (spare | (sizes.n != sizes.most_df)), noise),
+            **numbers,
         )
 
 
@@ -254,6 +263,23 @@ def _standard_error(fit: Fit, points: Points, deriv: int) -> Array:
         return jnp.where(bounded, error, jnp.where(known, jnp.inf, jnp.nan))
 
     return _map_points(one, fit, points)
+
+
+@partial(jax.jit, static_argnames="deriv")
+def _mean(fit: Fit, points: Points, deriv: Any) -> Array:
+    return _on_scale_of_data(fit, fit.spline._values(points, deriv), deriv)
+
+
+@partial(jax.jit, static_argnames="deriv")
+def _interval(fit: Fit, points: Points, deriv: Any, reach: float) -> tuple[Array, ...]:
+    curve, error = fit.spline._values(points, deriv), _standard_error(fit, points, deriv)
+    return tuple(_on_scale_of_data(fit, curve + side * error, deriv) for side in (-reach, reach))
+
+
+def _on_scale_of_data(fit: Fit, curve: Array, deriv: Any) -> Array:
+    known = ~jnp.isnan(curve)
+    link = LINKS["gaussian" if np.any(deriv) else fit.family]
+    return nan_unless(known, link(jnp.where(known, curve, 0)))
 
 
 @jax.jit

@@ -26,6 +26,7 @@ from jaxspline.support.batching import batch_shape
 from jaxspline.support.checks import one_of, whole_number
 from jaxspline.support.groups import map_in_groups
 from jaxspline.support.host import ArrayLike, cast, read
+from jaxspline.support.lengths import padded
 from jaxspline.support.origin import Origin
 from jaxspline.support.sorting import device_order, host_order
 from jaxspline.support.status import Status, first_fault
@@ -65,7 +66,7 @@ def interpolating_spline(
         raise ValueError('bc="clamped" needs degree=3: straight pieces have no slope to choose.')
     if not hasattr(slopes, "__len__") or len(slopes) != 2:
         raise ValueError(f"slopes must be a pair (left, right), found {slopes!r}.")
-    columns = Columns.read(x, y, None)
+    columns = padded(Columns.read(x, y, None), slopes)
     origin, data = columns.with_own_origin(periodic=bc == "periodic")
     left, right = (cast(read(slope, "slopes"), data.y.dtype) for slope in slopes)
     if bc != "clamped" and not all(

@@ -8,7 +8,7 @@ from jax import Array
 from jaxspline.fitting.data import Data, Sample
 from jaxspline.fitting.fit import Fit, Outcome
 from jaxspline.fitting.smoothness import Smoothness
-from jaxspline.objectives.objective import Found
+from jaxspline.objectives.objective import Found, Objective
 from jaxspline.polynomial.pieces import evaluate
 from jaxspline.solvers.summary import Scout
 from jaxspline.support.arrays import frozen, frozen_unless
@@ -53,8 +53,16 @@ class Method(Pytree):
     ) -> Outcome:
         raise NotImplementedError
 
-    def for_like_curves(self, data: Data, smoothness: Smoothness, count: int) -> Shortcut | None:
-        """A way to prepare the method for this many curves that differ from one only in y."""
+    def for_like_curves(self, data: Data, count: int, *settings: Any) -> Shortcut | None:
+        """A way to prepare the method for this many curves that differ from one only in y.
+
+        Args:
+            settings: the smoothness, and the objective if there is one.
+        """
+        return None
+
+    def quickly(self, data: Data, smoothness: Smoothness, objective: Objective) -> Fit | None:
+        """The reweighted fit, if `for_like_curves` has prepared a way of its own to find it."""
         return None
 
     def for_rounds(self, data: Data) -> tuple["Method", Sample]:
@@ -92,12 +100,16 @@ class Method(Pytree):
             given = Smoothness("log_lam", outcome.log_lam)
             motion = values(self.solve(data._replace(y=fitted - data.y), given, fault))
             variance = outcome.posterior.variance(outcome.curve, x, 0)[0]
-            share = outcome.sample.units.weight_scale
-            return jnp.where(
-                data.weights > 0, data.weights / share * variance * bend * motion, 0
-            ).sum()
+            weights: Any = data.weights
+            leverage = weights / outcome.sample.units.weight_scale * variance
+            return jnp.where(weights > 0, leverage * bend * motion, 0).sum()
 
         return outcome, Found(fitted, df, df - outcome.sizes.least_df, drift)
+
+    @property
+    def shares_rounds(self) -> bool:
+        """Whether curves with the same x can share work although their weights come to differ."""
+        return False
 
     @property
     def is_linear(self) -> bool:

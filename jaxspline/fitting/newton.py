@@ -92,7 +92,7 @@ def minimise(criterion: str, solver: TermSolver, known: Array, start: Array) -> 
         rise = (
             trial.score
             - best.score
-            + ((1 - share) * divide(df[0] * df[1], sum(df)) * best.step).sum()
+            + ((1 - share) * divide(df[0] * df[1], df[0] + df[1]) * best.step).sum()
         )
         noise = 16 * tiny * (abs(best.score) + sizes.n + len(solver.idle))
         better = (count == 0) | (rise <= noise)

@@ -13,7 +13,7 @@ from jaxspline.fitting.method import Method
 from jaxspline.fitting.reweighting import reweight_batch
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.objectives.families import FAMILIES
-from jaxspline.objectives.losses import Robust, Tilted
+from jaxspline.objectives.losses import Asymmetric, Robust, Tilted
 from jaxspline.objectives.objective import Objective
 from jaxspline.support.batching import batch_shape
 from jaxspline.support.checks import one_of
@@ -95,6 +95,10 @@ def fit_curves(
 def origin_for(objective: Objective | None, columns: Columns, data: Data, levelled: bool) -> Data:
     """With an origin of y that suits the objective: none for counts, and none set by outliers."""
     if objective is None or not levelled or not isinstance(columns.y, Host):
+        return data
+    if objective.family == "gaussian" and (
+        data.y.dtype == np.float64 or isinstance(objective, Asymmetric)  # outliers are no matter
+    ):
         return data
     used = objective.family == "gaussian" and typical(columns.y.minus())
     level, y = Origin.split(columns.y, data.y.dtype, used)

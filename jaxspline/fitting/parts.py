@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,9 @@ from jaxspline.fitting.fit import Fit, raise_if_failed
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import is_traced
 from jaxspline.support.batching import Shape, batch_shape, overlapping_starts
+from jaxspline.support.lengths import padded, trimmed
 
+AnyFit = TypeVar("AnyFit", bound=Fit)
 PART_POINTS = 2**23
 
 
@@ -26,15 +28,20 @@ def fit_in_parts(
     basis: Any,
     *,
     whole: bool = False,
+    least: int | None = 0,
 ) -> Fit:
-    """`fit(columns, smoothness, basis)`, once the shapes are checked."""
+    """`fit(columns, smoothness, basis)`, once the shapes are checked.
+
+    Args:
+        whole: whether the batch must stay in one piece.
+        least: the least length to pad one curve to, or None if it must keep its own.
+    """
     basis_rows = () if basis is None else basis.batch_shape
     batch = batch_shape(data=columns.batch_shape, basis=basis_rows, **smoothness.shapes())
     large = batch and math.prod(columns.batch_shape) * columns.y.shape[-1] > 2 * PART_POINTS
     if whole or smoothness.joint or not (large and columns.on_host) or is_traced(smoothness, basis):
-        result = fit(columns, smoothness, basis)
-        raise_if_failed(result.code, columns.on_host)
-        return result
+        roomy = columns if least is None else padded(columns, smoothness, basis, least=least)
+        return as_given(fit(roomy, smoothness, basis), columns)
     axis = int(np.argmax(batch))
     size = max(PART_POINTS * batch[axis] // (math.prod(batch) * columns.y.shape[-1]), 1)
 
@@ -57,6 +64,14 @@ def fit_in_parts(
             results = jax.tree.map(lambda a: jnp.zeros(batch + a.shape[len(batch) :], a.dtype), own)
         results = jax.block_until_ready(_place(results, own, start, axis))
     return results
+
+
+def as_given(fit: AnyFit, columns: Columns) -> AnyFit:
+    """Raise if that is due, and show no weights of padding."""
+    raise_if_failed(fit.code, columns.on_host)
+    if fit.weights is None:
+        return fit
+    return fit._replace(weights=trimmed(fit.weights, columns.y.shape[-1], -1))
 
 
 @partial(jax.jit, static_argnames="axis", donate_argnames="results")

@@ -42,11 +42,14 @@ class _Inputs(NamedTuple):
 @jax.jit
 def reweight_batch(method: Method, data: Data, smoothness: Smoothness, objective: Objective) -> Fit:
     def one(data: Data, method: Method, smoothness: Smoothness, objective: Objective) -> Fit:
+        if fit := method.quickly(data, smoothness, objective):
+            return fit
         method, sample = method.for_rounds(data)
         return reweight(method, objective, data, sample, smoothness, smoothness.lam_status())
 
     method, data, smoothness, objective = common_precision((method, data, smoothness, objective))
-    return map_curves(one, method, data, smoothness, (objective, objective.batch_shape))
+    own, share = (objective, objective.batch_shape), method.shares_rounds and smoothness.given
+    return map_curves(one, method, data, smoothness, own, share=share and not objective.batch_shape)
 
 
 def reweight(
@@ -62,6 +65,7 @@ def reweight(
     cases = Cases(jnp.where(sample.present, data.y, 0), weights, sample.n)
     own = objective.fault(cases)
     fault = first_fault((sample.status != 0, sample.status), (own != 0, own), (fault != 0, fault))
+    objective = objective.suited_to(cases)
     log_factor = math.log(objective.lam_factor)
     inputs = _Inputs(
         regressor, objective, smoothness.times(-log_factor), data.x, sample.x, cases, fault
@@ -78,12 +82,12 @@ def reweight(
         settled = _settle(inputs._replace(objective=exact, smoothness=chosen), guess, sequel[1])
         fit, converged = fit._replace(spline=settled.result.spline), converged & settled.converged
 
-    # Only the first round's faults are the user's. Later ones come from the weights.
-    found = fit.status
-    told = (found == Status.BAD_DF) | ((found != 0) & (found != Status.NOT_FINITE)) & (
-        (found > Status.NEGATIVE_WEIGHT) | (fault != 0)
+    # The data are known to be sound, so a round that finds fault with them had wild weights.
+    found, wild = (
+        fit.status,
+        (fit.status <= Status.NEGATIVE_WEIGHT) | (fit.status == Status.NOT_FINITE),
     )
-    status = first_fault((told, found), (~converged, Status.NOT_CONVERGED))
+    status = first_fault((fault != 0, fault), (~wild, found), (~converged, Status.NOT_CONVERGED))
     ok, level = status == 0, fit.spline.level
     level = level._replace(high=data.level.high, low=data.level.low + level.high)
     fit = fit._replace(log_lam=fit.log_lam + log_factor)
@@ -106,7 +110,7 @@ def _step(now: Round, inputs: _Inputs) -> tuple[Guess, Any, Array, Fit]:
     guess, (memory, log_lam) = now.point, now.memory
     y, weights, sigma = objective.working(cases, guess, memory)
     data = Data(points, y, Origin.zero((), y.dtype), jnp.where(cases.present, weights, 0))
-    smoothness = smoothness.in_round(sigma, log_lam, now.count >= LAST_CHOICE)
+    smoothness = smoothness.in_round(sigma, log_lam, now.number >= LAST_CHOICE)
     outcome, found = regressor.regress(data, smoothness, fault, x)
     found = found._replace(fitted=jnp.where(cases.present, found.fitted, guess.fitted))
     following, own, change = objective.advance(cases, guess, memory, found)

@@ -49,6 +49,7 @@ def smoothing_spline(
 
     Args:
         x, y, lam, df, weights, joint_lam, loss, family, offset, trials: as in `penalized_spline`.
+            If epoch times are to pass through your own `jit`, see `Shift`.
 
     >>> fit = js.smoothing_spline([0, 1, 2], [0, 1, 0], lam=1 / 9)
     >>> [round(value, 3) for value in fit([0, 1, 2]).tolist()]
@@ -102,8 +103,8 @@ class Smoothing(Method):
         sweeping = Sweeping(solver, criterion)
         return self.modes.scout(sweeping) if self.modes else sweeping
 
-    def for_like_curves(self, data: Data, smoothness: Smoothness, count: int) -> Shortcut | None:
-        size = data.y.size
+    def for_like_curves(self, data: Data, count: int, *settings: Any) -> Shortcut | None:
+        size, smoothness = data.y.size, settings[0]
         if smoothness.rule not in ("reml", "gcv") or size > min(MOST_MODES, count // 2):
             return None
         solver = self.solver(self.pose(data, smoothness, smoothness.lam_status()).sample)

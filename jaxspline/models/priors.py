@@ -12,7 +12,7 @@ from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import Spline, assemble_spline, check_basis
 from jaxspline.fitting.data import Columns, Data
 from jaxspline.fitting.fit import exponential, raise_if_failed
-from jaxspline.fitting.penalized import OnBasis, data_for
+from jaxspline.fitting.on_basis import OnBasis, data_for
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.solvers import dense
 from jaxspline.solvers.penalized import System

@@ -108,3 +108,6 @@ class Asymmetric(Tilted):
         crossed = (cases.y > guess.fitted) != (cases.y > found.fitted)
         change = cases.largest(jnp.where(crossed, cases.y - found.fitted, 0)) / size
         return guess._replace(fitted=found.fitted), size, change
+
+    def statistics(self, cases: Cases, guess: Guess, memory: Any, last: Last) -> dict[str, Array]:
+        return {"reml": jnp.full_like(cases.n, jnp.nan)}

@@ -79,6 +79,10 @@ class Objective(Pytree):
     def fault(self, cases: Cases) -> Array:
         return first_fault()
 
+    def suited_to(self, cases: Cases) -> "Objective":
+        """One with the same minimum on these data."""
+        return self
+
     def start(self, x: Array, cases: Cases, lams: Shape) -> tuple[Guess, Any]:
         raise NotImplementedError
 

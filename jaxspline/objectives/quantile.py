@@ -48,6 +48,11 @@ class Quantile(Tilted):
     def __init__(self, q: ArrayLike) -> None:
         self._read(q, "q")
 
+    def suited_to(self, cases: Cases) -> Objective:
+        """If y is constant so are all its quantiles, and there is no scale to measure error by."""
+        first = cases.y[cases.present.argmax()]
+        return self._replace(level=jnp.where(cases.largest(cases.y - first) > 0, self.level, 0.5))
+
     def start(self, x: Array, cases: Cases, lams: Shape) -> tuple[Guess, Any]:
         return first_guess(x, cases, noise_share=0.1)
 
@@ -80,6 +85,7 @@ class Quantile(Tilted):
     def statistics(self, cases: Cases, guess: Guess, memory: Any, last: Last) -> dict[str, Array]:
         """As for a least-squares fit that is as precise."""
         _, weights, sigma = self.working(cases, guess, memory)
+        assert sigma is not None
         density, undefined = weights.sum() / cases.weights.sum(), jnp.full_like(cases.n, jnp.nan)
         return {
             "weights": weights / density,

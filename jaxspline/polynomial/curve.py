@@ -30,6 +30,7 @@ from jaxspline.support.devices import Argument
 from jaxspline.support.groups import Shortcut, map_in_groups
 from jaxspline.support.host import ArrayLike, Host, Values, cast, precision, read
 from jaxspline.support.indexing import Batched
+from jaxspline.support.lengths import at_round_length
 from jaxspline.support.origin import Origin, Points
 
 
@@ -76,6 +77,9 @@ class Curve(Batched):
     def _read_deriv(self, deriv: int) -> int:
         return whole_number(deriv, "deriv")
 
+    def _values(self, points: Points, deriv: int) -> Array:
+        return _evaluate(self, points, deriv)
+
     def _nan_unless(self, ok: Array) -> "Curve":
         raise NotImplementedError
 
@@ -97,7 +101,9 @@ class Curve(Batched):
         One curve maps any shape of x to the same shape. A batch of shape B maps a number to
         shape B, and shape (m,) or B + (m,) to B + (m,).
         """
-        return _evaluate(self, self._locate(x), whole_number(deriv, "deriv"))
+        return at_round_length(
+            partial(_evaluate, deriv=self._read_deriv(deriv)), self, self._locate(x)
+        )
 
     def derivative(self, order: int = 1) -> "Curve":
         """The derivative as a curve, outside the knots too."""
@@ -192,7 +198,14 @@ class PiecewisePolynomial(Curve):
 
     @property
     def knots(self) -> Any:
-        return self.origin.restore(self.pieces.knots)
+        return self.origin.restore(self._without_padding(self.pieces.knots))
+
+    def _without_padding(self, per_knot: Any) -> Any:
+        """Absent points leave copies of the last knot, which one curve need not show."""
+        if self.batch_shape or out_of_reach(self):
+            return per_knot
+        knots = np.asarray(self.pieces.knots)
+        return np.asarray(per_knot)[: max((knots < knots[-1]).sum() + 1, 2)]
 
     @property
     def coef(self) -> Any:
@@ -203,7 +216,7 @@ class PiecewisePolynomial(Curve):
             return coef.at[..., 0].set(self.level.add_to(coef[..., 0]))
         coef = powers.in_units_of_x(np.asarray(table, float), np.asarray(scale, float), np)
         coef[..., 0] = self.level.in_float64(coef[..., 0])
-        return coef
+        return coef if self.batch_shape else np.r_[self._without_padding(coef), coef[-1:]]
 
     @property
     def degree(self) -> int:
@@ -251,7 +264,9 @@ class PiecewisePolynomial(Curve):
     def to_scipy(self) -> Any:
         """The same curve as a `scipy.interpolate.PPoly`, with a span for each tail."""
         drift_terms = None if self.pieces.drift is None else self.pieces.drift.shape[-1]
-        return to_ppoly(self.origin.shared_row(self.pieces.knots), self.coef, drift_terms)
+        return to_ppoly(
+            self.origin.shared_row(self._without_padding(self.pieces.knots)), self.coef, drift_terms
+        )
 
     @property
     def _cycle(self) -> Any:
@@ -263,7 +278,8 @@ class PiecewisePolynomial(Curve):
         return None if self.pieces.drift is None else self.pieces.knots
 
     def _describe(self) -> str:
-        return f"degree={self.degree}, {self.pieces.knots.shape[-1]} knots{batch_note(self)}"
+        count = self._without_padding(self.pieces.knots).shape[-1]
+        return f"degree={self.degree}, {count} knots{batch_note(self)}"
 
 
 def batch_note(tree: Any) -> str:

@@ -23,7 +23,7 @@ class Round(NamedTuple):
     point: Any
     # What else the step passes on. It is a constant to derivatives.
     memory: Any
-    count: Array
+    number: Array
 
 
 # From a round and the inputs to the next point and memory, the size of the change, and a result.
@@ -47,7 +47,7 @@ class _Progress(NamedTuple):
     @property
     def converged(self) -> Array:
         tiny = epsilon(self.change)
-        tired = (self.stalled >= PATIENCE) | (self.last.count > MAX_ROUNDS // 4)
+        tired = (self.stalled >= PATIENCE) | (self.last.number > MAX_ROUNDS // 4)
         return (self.change < tiny**0.75) | (tired & (self.change < tiny**0.45))
 
 
@@ -58,7 +58,7 @@ def settle(step: Step, start: Round, inputs: Any) -> Settled:
 
     def unfinished(progress: _Progress) -> Array:
         return ~(progress.converged | jnp.isnan(progress.change)) & (
-            progress.following.count < MAX_ROUNDS
+            progress.following.number < MAX_ROUNDS
         )
 
     def improve(progress: _Progress) -> _Progress:
@@ -68,9 +68,9 @@ def settle(step: Step, start: Round, inputs: Any) -> Settled:
         cycling = (stalled >= 3 * PATIENCE) & (stalled % 2 == 0)
         point = jax.tree.map(lambda a, b: jnp.where(cycling, (a + b) / 2, b), now.point, point)
         least = jnp.minimum(change, progress.least_change)
-        return _Progress(now, Round(point, memory, now.count + 1), change, least, stalled, result)
+        return _Progress(now, Round(point, memory, now.number + 1), change, least, stalled, result)
 
-    far = jnp.full_like(start.count, jnp.inf)
+    far = jnp.full_like(start.number, jnp.inf)
     empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, start, inputs)[3])
     first = _Progress(start, start, far, far, jnp.int32(0), empty)
     final = lax.while_loop(unfinished, improve, varying_like(first, inputs))

@@ -18,7 +18,7 @@ from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.tensor import by_term
 from jaxspline.solvers import dense
 from jaxspline.solvers.penalized import penalized_columns
-from jaxspline.support.arrays import epsilon, frozen, matmul, with_value
+from jaxspline.support.arrays import epsilon, frozen, known_value, matmul
 from jaxspline.support.batching import map_alike
 from jaxspline.support.pytree import Pytree, static
 
@@ -71,8 +71,8 @@ class AxisModes(Pytree):
         log_step = penalty.log_units(basis)[1] / max(math.comb(free, 2), 1)
         return AxisModes(
             columns,
-            with_value(jnp.diag(jnp.pad(lengths**-2, (free, 0))), matmul(rough.T, rough)),
-            with_value(identity, matmul(size.T, size)),
+            known_value(jnp.diag(jnp.pad(lengths**-2, (free, 0))), matmul(rough.T, rough)),
+            known_value(identity, matmul(size.T, size)),
             jnp.stack([part.log_units(basis)[0] for part in (penalty, size_measure)]),
             jnp.log(abs(jnp.diagonal(triangle)))
             + log_step * jnp.arange(basis.size, dtype=size.dtype),
@@ -128,7 +128,7 @@ class Modes(Pytree):
 
     def penalty(self, lams: Array) -> Array:
         blocks = []
-        for term, own in zip(self._terms(), by_term(self.groups, lams), strict=True):  # type: ignore[arg-type]
+        for term, own in zip(self._terms(), by_term(self.groups, lams), strict=True):
             blocks.append(
                 sum(lam * _kron(parts) for lam, parts in zip(own, _factors(term), strict=True))
             )

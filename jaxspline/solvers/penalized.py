@@ -35,6 +35,8 @@ class System(NamedTuple):
     design: Array
     response: Array
     penalty: Array
+    # The design on the basis's own coefficients.
+    triangle: Array
     # The penalty again, on the differences of the coefficients if it leaves constants free.
     step_rows: Array
     unexplained: Array
@@ -136,6 +138,7 @@ def build_system(
     penalty_rows = jnp.concatenate([penalty[:, kept], jnp.diag(dead[kept].astype(dtype))])
     system = System(
         design=matmul(triangle, frozen(to_coef)),
+        triangle=triangle,
         response=response,
         unexplained=leftover,
         n=jnp.zeros_like(leftover),

@@ -1,9 +1,10 @@
-"""The best curve of a given shape, from the best curve of any shape.
+"""The best curve of a given shape, by least squares with bounds.
 
-The objective is a quadratic about its minimum, with the posterior covariance as its inverse. So
-the answer is the nearest point, in that measure, whose B-spline coefficients have the shape.
+B-spline coefficients have the shape exactly when they are a nonnegative mix of some simple ones,
+plus whatever is free: steps and a constant for an increasing curve, ramps and a line for a convex.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -12,7 +13,8 @@ from jax import Array, lax
 
 from jaxspline.bases.basis import Basis
 from jaxspline.solvers import dense
-from jaxspline.support.arrays import divide, epsilon, frozen, matmul, variation
+from jaxspline.solvers.penalized import System
+from jaxspline.support.arrays import divide, einsum, epsilon, frozen, matmul, variation, with_value
 from jaxspline.support.devices import varying_like
 
 # The derivative that keeps one sign, and that sign.
@@ -43,89 +45,111 @@ def can_take(basis: Basis, shape: str) -> Array:
     return ~crowded & (knots[1] > knots[0]) & (knots[-1] > knots[-2])
 
 
-def _steps(basis: Basis) -> Array:
-    """Between the x that the coefficients stand for."""
-    return jnp.diff(basis._power_coefficients(2)[:, 1])
-
-
-def _constraints(basis: Basis, order: int) -> Array:
+def _generators(basis: Basis, order: int) -> Array:
+    """The simple coefficients, in columns, with the `order` free ones first."""
     identity = jnp.eye(basis.size, dtype=basis.offsets.dtype)
-    if not order:
-        return jax.vmap(lambda coef: basis._in_bsplines(coef)[1], out_axes=1)(identity)
-    rises = jnp.diff(identity, axis=0)
-    return rises if order == 1 else jnp.diff(divide(rises, _steps(basis)[:, None]), axis=0)
+    if order == 1:
+        return jnp.tril(jnp.ones_like(identity))
+    if order == 2:
+        x = basis._power_coefficients(2)[:, 1:]
+        return jnp.concatenate([x**0, x, jnp.tril(x - x.T)[:, 1:-1]], axis=1)
+    rows = jax.vmap(lambda coef: basis._in_bsplines(coef)[1], out_axes=1)(identity)
+    if len(rows) == basis.size:
+        return identity
+    # In a natural spline the second B-spline from each end is a mean of its neighbours.
+    return dense.inverse(jnp.concatenate([rows[:1], rows[2:-2], rows[-1:]]))
 
 
-def _mend(basis: Basis, order: int, lack: Array) -> Array:
-    """A change of the size of rounding error that makes up what the constraints lack."""
-    if not order:
-        return jnp.full(basis.size, lack.max())
-    rises = lack if order == 1 else _steps(basis) * jnp.pad(jnp.cumsum(lack), (1, 0))
-    return jnp.pad(jnp.cumsum(rises), (1, 0))
-
-
-def impose(basis: Basis, shape: str, coef: Array, covariance_root: Array) -> Shaped:
+def impose(basis: Basis, shape: str, system: System, penalty: Array, log_lam: Array) -> Shaped:
+    """`penalty` is the root of the system's, on the basis's own coefficients."""
     order, sign = SHAPES[shape]
-    rows, tiny = sign * _constraints(basis, order), epsilon(coef)
-    if not len(rows):
-        return Shaped(coef, covariance_root, jnp.asarray(True))
-    effects = matmul(rows, covariance_root)
-    # A row that cancels, as that for curvature does on a line, must not be scaled up to size one.
-    uncancelled = abs(matmul(abs(rows), abs(covariance_root))).max(axis=1)
-    scale = frozen(divide(1.0, jnp.linalg.norm(frozen(effects), axis=1) + tiny**0.5 * uncancelled))
-    effects, margins = effects * scale[:, None], matmul(rows, coef) * scale
-    allowance = 4 * tiny * matmul(abs(rows), abs(coef)) * scale
-    binding, converged = _find_binding(*frozen((effects, margins + allowance)))
+    mix, digits = sign * _generators(basis, order), -math.log(epsilon(log_lam))
+    # The null space has no columns of its own here, so rounding limits lam at both ends.
+    floor = (
+        system.log_balance
+        - jnp.where(system.deficient | (system.rank < basis.size), 0.9, 2) * digits
+    )
+    ceiling = system.log_balance + 1.4 * digits
+    log_lam = jnp.where(log_lam < floor, floor, jnp.where(log_lam > ceiling, ceiling, log_lam))
+    stiff = jnp.exp(log_lam / 2) * matmul(penalty, mix)
+    free = jnp.arange(basis.size) < min(order, system.idle.size)
+    stiff = jnp.where(free[None, :], 0, stiff)
 
-    effects, margins = jnp.where(binding[:, None], effects, 0), jnp.where(binding, margins, 0)
-    whitener = _whitener(effects, binding)
-    whitened = matmul(whitener.T, effects)
-    change = matmul(whitened, whitened.T)
-    whitener = matmul(whitener, dense.near_identity(variation(change))[0])
-    whitened, move = matmul(whitener.T, effects), jnp.zeros_like(covariance_root[0])
-    for _ in range(3):  # each pass takes up most of what the ridge left
-        move -= matmul(matmul(margins + matmul(effects, move), whitener), whitened)
-    coef += matmul(covariance_root, move)
-    coef += sign * frozen(_mend(basis, order, jnp.maximum(-matmul(rows, coef), 0)))
-    held = matmul(matmul(covariance_root, whitened.T), whitened)
-    return Shaped(coef, covariance_root - held, converged)
+    data = jnp.concatenate([matmul(system.triangle, mix), system.response[:, None]], axis=1)
+    # With too few distinct x for the null space, the least slopes are taken.
+    tiny = jnp.where(system.idle.any(), jnp.exp((system.log_weight - 0.75 * digits) / 2), 0)
+    least = tiny * jnp.diff(mix, axis=0)
+    rough = dense.upper_triangle(jnp.concatenate([stiff, least, 0 * mix]))
+    rows = frozen(jnp.concatenate([data, jnp.pad(rough, ((0, 0), (0, 1)))]))
+    rows = rows[jnp.argsort(-abs(rows[:, :-1]).max(axis=1))]  # light rows stay exact only if last
+    amounts, whitener, converged = _bounded_least_squares(rows, order)
+
+    # On this face the problem is unconstrained, and its normal equations give the derivatives.
+    directions = jnp.concatenate([whitener, amounts[:, None]], axis=1)
+    coef, bends = matmul(mix, directions), matmul(stiff, directions)
+    local = system.live.combine(coef).at[:, 0, -1].add(-system.mean_y)
+    form = einsum("pai,pab,pbj->ij", local, system.sums.gram, local) + matmul(bends.T, bends)
+    slope = variation(einsum("pa,pai->i", system.sums.cross, local) - form[-1])[:-1]
+    root = dense.near_identity(variation(form[:-1, :-1]))[0]
+    root, step = matmul(coef[:, :-1], root), matmul(slope, root)
+    coef = coef[:, -1] + matmul(root, step)
+    if order == 1:  # in spite of rounding
+        coef = with_value(sign * lax.cummax(sign * frozen(coef)), coef)
+    return Shaped(coef, root, converged)
 
 
-def _whitener(effects: Array, binding: Array) -> Array:
-    """For the binding rows' Gram matrix, with a ridge since they may depend on each other."""
-    ridge = jnp.where(binding, 4 * epsilon(effects) ** 0.5, 1).astype(effects.dtype)
-    stacked = jnp.concatenate([jnp.where(binding[None, :], effects.T, 0), jnp.diag(ridge)])
-    return dense.invert_triangle(dense.upper_triangle(stacked))
+class _Face(NamedTuple):
+    """The columns in use, and a feasible point that uses no others."""
+
+    used: Array
+    amounts: Array
+    whitener: Array
+    done: Array
+    steps: Array
 
 
-def _find_binding(effects: Array, margins: Array) -> tuple[Array, Array]:
-    """The constraints that bind at the shortest u with `margins + effects @ u >= 0`.
+def _bounded_least_squares(rows: Array, free: int) -> tuple[Array, Array, Array]:
+    """Minimise `|rows @ (amounts, -1)|` with all amounts but the first `free` nonnegative.
 
-    This is Lawson and Hanson's method on the multipliers, but it takes on several at a time.
+    This is Lawson and Hanson's method, but it takes on several columns at a time.
     """
+    size = rows.shape[1] - 1
+    index, identity = jnp.arange(size), jnp.eye(size, dtype=rows.dtype)
 
-    def improve(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        binding, forces, _, count = state
-        whitener = _whitener(effects, binding)
-        whitened = -matmul(jnp.where(binding, margins, 0), whitener)
-        wanted = matmul(whitener, whitened)
-        move = matmul(whitened, matmul(whitener.T, jnp.where(binding[:, None], effects, 0)))
-        noise = 4 * epsilon(move) * matmul(abs(effects), abs(move))
-        slack = jnp.where(binding, 0, margins + matmul(effects, move) + noise)
-        neighbours = jnp.pad(slack, 1)
-        broken = (slack < 0) & (slack <= neighbours[:-2]) & (slack <= neighbours[2:])
+    def improve(face: _Face) -> _Face:
+        order = jnp.argsort(~face.used, stable=True)
+        back, leading = jnp.argsort(order), face.used[order]
+        triangle = dense.upper_triangle(rows[:, jnp.append(order, size)])[:size]
+        block = leading[:, None] & leading[None, :]
+        whitener = dense.invert_triangle(jnp.where(block, triangle[:, :-1], identity))
+        whitener = jnp.where(block, whitener, 0)[back]
+        wanted = matmul(whitener, triangle[:, -1])
+        # How much each other column would take off the residual's length.
+        rest = jnp.where(leading[:, None], 0, triangle)
+        gain = divide(matmul(rest[:, -1], rest[:, :-1]), jnp.linalg.norm(rest[:, :-1], axis=0))[
+            back
+        ]
+        # Rounding could otherwise take a column on and off for ever.
+        patience = 4 * jnp.exp2(face.steps / (size / 4 + 4))
+        worthwhile = gain > patience * epsilon(gain) * jnp.linalg.norm(rows[:, -1])
+        neighbours = jnp.pad(gain, 1)
+        joining = worthwhile & (gain >= neighbours[:-2]) & (gain > neighbours[2:])
 
-        pulling = binding & (wanted <= 0)
-        room = jnp.where(pulling, divide(forces, forces - wanted), 1)
-        forces += room.min() * (wanted - forces)
-        following = jnp.where(
-            pulling.any(), binding & ~(pulling & (room <= room.min())), binding | broken
+        blocked = face.used & (index >= free) & (wanted <= 0)
+        room = jnp.where(blocked, divide(face.amounts, face.amounts - wanted), 1)
+        amounts = jnp.where(
+            blocked.any(), face.amounts + room.min() * (wanted - face.amounts), wanted
         )
-        return following, jnp.where(following, forces, 0), (following == binding).all(), count + 1
+        leaving = blocked & (room <= room.min())
+        used = jnp.where(blocked.any(), face.used & ~leaving, face.used | joining)
+        return _Face(
+            used, jnp.where(used, amounts, 0), whitener, (used == face.used).all(), face.steps + 1
+        )
 
-    def unfinished(state: tuple[Array, Array, Array, Array]) -> Array:
-        return ~state[2] & (state[3] < 10 * margins.size + 20)
+    def unfinished(face: _Face) -> Array:
+        return ~face.done & (face.steps < -math.log2(epsilon(rows)) / 2 * (size / 4 + 4))
 
-    start = (margins < 0, jnp.zeros_like(margins), jnp.asarray(False), jnp.int32(0))
-    binding, _, converged, _ = lax.while_loop(unfinished, improve, varying_like(start, effects))
-    return binding, converged
+    zeros = jnp.zeros_like(identity[0])
+    start = _Face(jnp.ones(size, bool), zeros, identity, jnp.asarray(False), zeros[0])
+    face = lax.while_loop(unfinished, improve, varying_like(start, rows))
+    return face.amounts, face.whitener, face.done

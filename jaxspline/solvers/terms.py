@@ -1,8 +1,9 @@
 """The solver for a model of several terms, with one lam for each axis."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -221,6 +222,20 @@ class TermSolver(NamedTuple):
         )
 
     def solve(self, log_lam: Array) -> TermSolution:
+        return _solve(self, log_lam)
+
+    def _solution(self, fit: Expansion) -> TermSolution:
+        to_coef = jnp.where(self.idle[None, :], 0, self.modes.to_coef())
+        free = jnp.zeros_like(self.idle).at[self.modes.free()].set(True) & ~self.idle
+        in_powers = 2 * jnp.where(free, self.modes.log_sizes(), 0).sum()
+        return TermSolution(
+            matmul(to_coef, fit.unknowns),
+            matmul(to_coef, fit.whitener),
+            fit.centre._replace(log_det=fit.centre.log_det + in_powers),
+            jnp.where(free, 1, jnp.diagonal(fit.smoother)),
+        )
+
+    def _nearby(self, log_lam: Array) -> TermSolution:
         """With derivatives of every order, from the normal equations in whitened coordinates."""
         fit, (gram, cross, square) = self.expand(log_lam), self.moments
         to_coef = jnp.where(self.idle[None, :], 0, self.modes.to_coef())
@@ -240,16 +255,19 @@ class TermSolver(NamedTuple):
         shift = coef - self.base
 
         scale = frozen(divide(1.0, jnp.sqrt(jnp.diagonal(penalty))))
-        in_powers = 2 * jnp.where(self.idle | (scale > 0), 0, self.modes.log_sizes()).sum()
         log_det -= dense.near_identity(variation(scale[:, None] * penalty * scale[None, :]))[1]
         held = (whitener * matmul(penalty, whitener)).sum(axis=1)
-        own = jnp.where(scale > 0, jnp.diagonal(fit.smoother), (~self.idle).astype(scale.dtype))
-        df = with_value(fit.centre.df, -held.sum())
-        summary = Summary(
-            rss=with_value(fit.centre.rss, square + matmul(matmul(gram, shift) - 2 * cross, shift)),
-            penalty=with_value(fit.centre.penalty, matmul(unknowns, matmul(penalty, unknowns))),
-            df=df,
-            residual_df=self.n - df,
-            log_det=with_value(fit.centre.log_det, log_det) + in_powers,
-        )
-        return TermSolution(coef, covariance_root, summary, with_value(own, -held))
+        rss = square + matmul(matmul(gram, shift) - 2 * cross, shift)
+        roughness, exact = matmul(unknowns, matmul(penalty, unknowns)), self._solution(fit)
+        summary = Summary(rss, roughness, -held.sum(), held.sum(), log_det + exact.summary.log_det)
+        return jax.tree.map(with_value, exact, TermSolution(coef, covariance_root, summary, -held))
+
+
+@jax.custom_jvp
+def _solve(solver: TermSolver, log_lam: Array) -> TermSolution:
+    return solver._solution(solver.expand(log_lam))
+
+
+@_solve.defjvp
+def _solve_jvp(primals: Any, tangents: Any) -> tuple[TermSolution, TermSolution]:
+    return jax.jvp(TermSolver._nearby, primals, tangents)

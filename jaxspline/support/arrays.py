@@ -32,6 +32,15 @@ def with_value(exact: Array, differentiable: Array) -> Array:
     return frozen(exact) + variation(differentiable)
 
 
+@jax.custom_jvp
+def known_value(exact: Array, differentiable: Array) -> Array:
+    """`with_value`, but the formula is not even compiled unless a derivative is taken."""
+    return exact + jnp.sum(differentiable, where=False)  # so that `vmap` batches it as the formula
+
+
+known_value.defjvp(lambda primals, tangents: (with_value(*primals), tangents[1]))
+
+
 def frozen_unless(ok: Array, tree: Tree) -> Tree:
     """Cut derivatives where `ok` is false, so that no NaN flows back from a failed curve."""
 

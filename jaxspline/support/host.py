@@ -1,6 +1,7 @@
 """Read users' values, keeping every digit of those that are still on the host."""
 
 import datetime
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -58,9 +59,12 @@ def read(values: ArrayLike, name: str, *, dates: bool = False) -> Values:
 
 def read_columns(table: ArrayLike, name: str) -> tuple[list[Values], tuple[str, ...] | None]:
     """The columns on the last axis, and their names if it is a table. Each keeps its own kind."""
-    if hasattr(table, "columns") and hasattr(table, "items"):
+    if isinstance(table, Mapping) or (hasattr(table, "columns") and hasattr(table, "items")):
         columns = [read(own, f"column {key!r} of {name}", dates=True) for key, own in table.items()]
-        names = tuple(table.columns) if all(isinstance(key, str) for key in table.columns) else None
+        names = tuple(table) if all(isinstance(key, str) for key in table) else None
+        if len({column.shape for column in columns}) > 1:
+            found = [column.shape for column in columns]
+            raise ValueError(f"the columns of {name} must have one shape, found {found}.")
     else:
         values, names = read(table, name, dates=True), None
         columns = [

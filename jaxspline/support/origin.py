@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -152,7 +153,7 @@ class Origin(Pytree):
         high, low = self._host_parts(offsets)
         if self.dated:
             return as_dates(high, low + np.asarray(offsets))
-        return self.in_float64(offsets) if high.any() else jnp.asarray(offsets)
+        return self.in_float64(offsets) if high.any() else jax.device_put(offsets)
 
     def in_float64(self, offsets: Any) -> NDArray[Any]:
         high, low = self._host_parts(offsets)

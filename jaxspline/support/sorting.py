@@ -38,6 +38,8 @@ def stable_order(x: Any) -> Any:
         if (x[..., 1:] >= x[..., :-1]).all() or not (x < np.fmax.accumulate(x, axis=-1)).any():
             return np.tile(np.arange(x.shape[-1], dtype=np.int32), (*x.shape[:-1], 1))
         return np.argsort(x, axis=-1, kind="stable").astype(np.int32)
+    if np.isnan(x[-1]) and (end := x.size - int(np.isnan(x[::-1]).argmin())) < x.size:
+        return np.r_[stable_order(x[:end]), np.arange(end, x.size, dtype=np.int32)]  # padding
     if (x[1:] >= x[:-1]).all():
         return np.arange(x.size, dtype=np.int32)
     order = np.argsort(x)

@@ -16,7 +16,7 @@ from jaxspline.bases.spline import assemble_spline
 from jaxspline.fitting.data import Columns, Data, Sample, clean
 from jaxspline.fitting.default_basis import bsplines_on
 from jaxspline.fitting.fit import Fit, Outcome, raise_if_failed
-from jaxspline.fitting.penalized import CoefficientPosterior, OnBasis
+from jaxspline.fitting.on_basis import CoefficientPosterior, OnBasis
 from jaxspline.polynomial.pieces import evaluate
 from jaxspline.solvers.adaptive import Estimate, Graded
 from jaxspline.solvers.on_basis import BasisSolver
@@ -26,6 +26,7 @@ from jaxspline.support.batching import map_batch
 from jaxspline.support.checks import whole_number
 from jaxspline.support.groups import map_in_groups
 from jaxspline.support.host import ArrayLike
+from jaxspline.support.lengths import padded
 from jaxspline.support.origin import Origin
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
@@ -99,7 +100,7 @@ def free_knot_spline(
             )
         ),
     )
-    columns = Columns.read(x, y, weights)
+    columns = padded(Columns.read(x, y, weights))
     if shared_knots and all(columns.batch_shape):
         fit = _fit_together(*columns.with_one_origin(), plan)
     else:

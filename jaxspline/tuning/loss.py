@@ -12,12 +12,13 @@ from jaxspline.bases.penalties import Penalty
 from jaxspline.fitting.batches import map_curves
 from jaxspline.fitting.data import Columns, Data, Sample
 from jaxspline.fitting.fit import raise_if_failed
-from jaxspline.fitting.penalized import data_for, read_penalty
+from jaxspline.fitting.on_basis import data_for, read_penalty
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import common_precision, divide, epsilon, frozen_unless, nan_unless
 from jaxspline.support.batching import batch_shape
 from jaxspline.support.devices import Argument
 from jaxspline.support.host import ArrayLike
+from jaxspline.support.lengths import padded
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status, first_fault
 from jaxspline.tuning.held_out import HeldOut, Validation, read_validation
@@ -93,6 +94,8 @@ class Task(Pytree):
         if loss is not None and not callable(loss):
             raise TypeError(f"loss must be a function of (prediction, y), found {loss!r}.")
         columns = Columns.read(x, y, weights)
+        if key is None:  # random folds depend on the length
+            columns = padded(columns, lam, basis, validation)
         model: Model
         if basis is None:
             if Penalty.checked(penalty, order, None) != ("derivative", 2):

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxspline.fitting.data import Sample
-from jaxspline.fitting.penalized import OnBasis
+from jaxspline.fitting.on_basis import OnBasis
 from jaxspline.fitting.sites import from_sites, x_unit
 from jaxspline.fitting.smoothing import Smoothing
 from jaxspline.polynomial.pieces import evaluate

@@ -14,8 +14,8 @@ from jaxspline.fitting.batches import fit_batch
 from jaxspline.fitting.data import Columns
 from jaxspline.fitting.default_basis import bsplines_on, quantiles_of_data
 from jaxspline.fitting.fit import Fit, Selection
+from jaxspline.fitting.on_basis import LEAST_LENGTH, MAX_SIZE, OnBasis, data_for
 from jaxspline.fitting.parts import fit_in_parts
-from jaxspline.fitting.penalized import MAX_SIZE, OnBasis, data_for
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.checks import whole_number
 from jaxspline.support.host import ArrayLike
@@ -87,7 +87,10 @@ def regression_spline(
 
     dtype = columns.precision(None if basis is None else basis.offsets)
     whole = isinstance(validation, tuple | list)  # a validation set is not cut into parts
-    return fit_in_parts(fit, columns, Smoothness.read(0.0, None, dtype), basis, whole=whole)
+    least = LEAST_LENGTH if key is None else None  # random folds depend on the length
+    return fit_in_parts(
+        fit, columns, Smoothness.read(0.0, None, dtype), basis, whole=whole, least=least
+    )
 
 
 @jax.jit

@@ -167,3 +167,65 @@ def test_python_and_pandas_objects():
 def test_values_that_float32_would_flush_to_zero_are_refused():
     with pytest.raises(ValueError, match="too small for float32"):
         js.smoothing_spline(STEPS, Y * 1e-50)
+
+
+@pytest.mark.parametrize("form", ["integer nanoseconds", "julian days", "time zone", "durations"])
+def test_shift_keeps_the_digits_through_the_users_jit(form):
+    x = FORMS[form](STEPS)
+    shift = js.Shift(x)
+    close(fitted(shift(x), Y), js.smoothing_spline(STEPS * 1.0, Y)(STEPS), 1e-4)
+    if form == "time zone":
+        assert abs(shift.undo(shift(x)) - (START + STEPS)).max() < np.timedelta64(1, "us")
+    with pytest.raises(TypeError, match="lost its digits"):
+        js.Shift(jax.numpy.zeros(3))
+
+
+@jax.jit
+def fitted(x, y):
+    return js.smoothing_spline(x, y)(x)
+
+
+@pytest.mark.parametrize("fitter", [js.smoothing_spline, js.interpolating_spline])
+def test_numbers_of_any_kind_give_the_same_curve(fitter):
+    x, y = STEPS // 7, (Y > 0)
+    expected, index = fitter(x * 1.0, y * 1.0)(x * 1.0), STEPS.astype(str)
+    for own_x, own_y in [
+        (x.astype(np.uint8), y),
+        (x.astype(np.int16), y.tolist()),
+        (x.astype(np.uint64) + np.uint64(2**63), y.astype(np.float16)),
+        (pd.Series(x, index, "Int8"), pd.Series(y, index[::-1], "boolean")),
+        (pd.Series(x, dtype=object), pd.Series(y * 1, dtype="category")),
+        (pd.Series(pd.to_timedelta(x, "h")), np.ma.array(y)),
+        (pd.DatetimeIndex(START + x).tz_localize("Europe/Oslo").to_series(), y),
+        (pd.DatetimeIndex(START + x).to_pydatetime().tolist(), y),
+    ]:
+        close(fitter(own_x, own_y)(own_x), expected, 1e-4)
+
+
+def test_series_of_many_lengths_compile_once(compilations):
+    def use(n):
+        x, y, _ = sample(n)
+        smooth = js.smoothing_spline(x, y, loss="robust")
+        curve, on_basis = js.interpolating_spline(x, y), js.penalized_spline(x, y)
+        assert smooth.n == on_basis.n == len(curve.knots) == len(curve.coef) - 1 == n
+        results = [smooth.weights, *smooth.interval(x), curve(x), on_basis(x), on_basis.leverage(x)]
+        assert [result.shape for result in results] == [(n,)] * 6
+
+    use(101)
+    compilations.clear()
+    for n in (102, 257, 500):
+        use(n)
+    assert not compilations
+
+
+def test_sizes_that_cannot_work_are_refused_at_once():
+    x = np.arange(100_000.0)
+    huge = js.BSplineBasis(x)
+    for call, words in [
+        (lambda: huge(x), "basis.local"),
+        (huge.penalty, "roughness"),
+        (lambda: js.penalized_spline(x, x, huge), "smoothing_spline"),
+        (lambda: js.BSplineBasis([0, 1], 500), "from 0 to 15"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            call()

@@ -1,0 +1,75 @@
+"""Round lengths. Each new shape compiles, so one curve's data and queries are padded with NaN."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxspline.support.arrays import is_traced, near_host
+
+Tree = TypeVar("Tree")
+
+# Beyond the last, copying the data would cost more than the fit.
+LENGTHS = (
+    100,
+    500,
+    1000,
+    2000,
+    5000,
+    10_000,
+    15_000,
+    20_000,
+    30_000,
+    50_000,
+    70_000,
+    100_000,
+    150_000,
+    200_000,
+)
+
+
+def round_length(length: int) -> int:
+    return next((roomy for roomy in LENGTHS if roomy >= length), length)
+
+
+def padded(columns: Tree, *others: Any, least: int = 0) -> Tree:
+    """Columns at a round length, if they are flat and at hand, and nothing else is traced.
+
+    Args:
+        least: a length below which the work takes no less time.
+    """
+    arrays = [leaf for leaf in jax.tree.leaves(columns) if not isinstance(leaf, bool)]
+    flat = all(leaf.ndim == 1 and leaf.dtype.kind == "f" and near_host(leaf) for leaf in arrays)
+    if not flat or len({len(leaf) for leaf in arrays}) != 1 or is_traced(others):
+        return columns
+    length = len(arrays[0])
+    roomy = round_length(max(length, least))
+    if roomy == length:
+        return columns
+
+    def pad(leaf: Any) -> Any:
+        if isinstance(leaf, bool):
+            return leaf
+        room = np.full(roomy, np.nan, leaf.dtype)
+        room[:length] = leaf
+        return room if isinstance(leaf, np.ndarray) else jax.device_put(room)
+
+    return jax.tree.map(pad, columns)
+
+
+def trimmed(array: Any, length: int, axis: int = 0) -> Any:
+    """On the CPU by way of NumPy, where a slice is not compiled."""
+    if array.shape[axis] == length:
+        return array
+    index = (slice(None),) * (axis % array.ndim) + (slice(length),)
+    return jax.device_put(np.asarray(array)[index]) if near_host(array) else array[index]
+
+
+def at_round_length(function: Callable[..., Tree], subject: Any, *queries: Any) -> Tree:
+    """`function(subject, *queries)`, whose results have the queries on their first axis."""
+    shape = queries[0].shape
+    if subject.batch_shape or len(shape) != 1:
+        return function(subject, *queries)
+    results = function(subject, *padded(queries, subject))
+    return jax.tree.map(lambda result: trimmed(result, shape[0]), results)
