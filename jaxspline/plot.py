@@ -4,6 +4,7 @@ Each function draws on `ax` if it is given, or else on a new figure, and returns
 """
 
 import math
+from collections import OrderedDict
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -11,7 +12,7 @@ import numpy as np
 from matplotlib import dates
 
 import jaxspline as js
-from jaxspline.bases.tensor import by_term
+from jaxspline.bases.lookups import by_term
 from jaxspline.support.checks import one_of
 from jaxspline.support.host import ArrayLike, Host, as_dates, read, read_columns
 
@@ -31,7 +32,7 @@ def fit(
     """One fit with its band and knots, and the data if they are given.
 
     A fit with a family is drawn on the data's scale, so give y as rates or proportions. Points
-    that a robust fit rejected are crosses, and do not set the limits.
+    that a loss left no weight are crosses, and do not set the limits.
 
     Args:
         level: of the band; None for no band.
@@ -153,7 +154,7 @@ def batch(fits: js.Fit, *, most: int = 200, deriv: int = 0, ax: Any = None, **st
 def terms(
     model: js.AdditiveFit, X: ArrayLike | None = None, *, level: float = 0.95, axes: Any = None
 ) -> Any:
-    """Each term of an additive model, on the link's scale, with the data's x below if given.
+    """Each term of an additive model, on the link's scale, with any X along the top.
 
     A tensor term is a map over its first two columns, with any others at their middle.
     """
@@ -190,7 +191,7 @@ def terms(
 def _map(term: js.Fit, ax: Any, bases: Any) -> None:
     across = [_across(axis, 60) for axis in bases]
     grids = np.meshgrid(*across[:2], *(at[30:31] for at in across[2:]))
-    values = np.asarray(term({str(i): grid.ravel() for i, grid in enumerate(grids)})).reshape(
+    values = np.asarray(term(OrderedDict(enumerate(grid.ravel() for grid in grids)))).reshape(
         60, 60
     )
     limit = np.nanmax(abs(values))

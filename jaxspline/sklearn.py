@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from sklearn.base import BaseEstimator, RegressorMixin, TransformerMixin
-from sklearn.utils.validation import _check_feature_names_in, check_is_fitted, validate_data
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, RegressorMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxspline as js
 from jaxspline.additive.terms import read_terms
-from jaxspline.bases.tensor import by_term
+from jaxspline.bases.lookups import by_term
 from jaxspline.support.checks import one_of
 from jaxspline.support.host import ArrayLike
 
@@ -136,7 +136,8 @@ class SplineTransformer(TransformerMixin, BaseEstimator):
 
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> np.ndarray:
         check_is_fitted(self)
-        pairs = zip(_check_feature_names_in(self, input_features), self.bases_, strict=True)
+        names = OneToOneFeatureMixin.get_feature_names_out(self, input_features)
+        pairs = zip(names, self.bases_, strict=True)
         return np.array([f"{name}_{i}" for name, basis in pairs for i in range(basis.size)], object)
 
     def _basis(self, x: np.ndarray) -> js.Basis:

@@ -73,7 +73,7 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
     manifest = json.dumps({"version": VERSION, "object": _encode(obj, arrays)})
     arrays[MANIFEST] = np.frombuffer(manifest.encode(), np.uint8)
     target = Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.draft")
+    draft = target.with_name(f"{target.name[:100]}.{uuid.uuid4().hex}.draft")
     try:
         with draft.open("xb") as file:
             if target.exists():
@@ -141,24 +141,28 @@ def _encode(value: Any, arrays: dict[str, Any]) -> Any:
         return _encode_array(value, arrays)
     if kind in (list, tuple):
         return {kind.__name__: [_encode(item, arrays) for item in value]}
-    if kind is dict and all(isinstance(key, str) for key in value):
+    if kind is dict:
+        if not all(isinstance(key, str) for key in value):
+            raise TypeError(f"js.save needs text for a dict's keys, found {list(value)[:5]}.")
         return {"dict": {key: _encode(item, arrays) for key, item in value.items()}}
     if value is None or kind in (bool, int, float, str):
         return value
     raise TypeError(
-        f"js.save cannot hold a {kind.__name__}. It takes jaxspline's own objects, plain arrays, "
-        "numbers and text, and lists, tuples and dicts of them with text for keys."
+        f"js.save cannot hold a {kind.__name__}. It takes bases, curves, fits, layers, arrays, "
+        "numbers and text, and lists, tuples and dicts of them."
     )
 
 
 def _encode_array(value: Any, arrays: dict[str, Any]) -> Any:
     if out_of_reach(value):
         raise TypeError("js.save needs the values: call it outside jit, with all on this machine.")
-    if isinstance(value, np.ma.MaskedArray) or value.dtype == object:
-        raise TypeError("js.save cannot hold a masked array, or an array of Python objects.")
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError("js.save cannot hold a masked array. Fill it with NaN.")
     array, name = np.asarray(value), str(len(arrays))
     node = {"array": name, "jax": isinstance(value, jax.Array)}
-    if array.dtype.kind not in "biufcMmSU":  # such as bfloat16, which float32 holds exactly
+    if array.dtype.kind not in "biufcMmSU":
+        if not jnp.issubdtype(array.dtype, jnp.floating):  # float32 holds bfloat16 and the like
+            raise TypeError(f"js.save cannot hold an array of {array.dtype}.")
         array, node["dtype"] = array.astype(np.float32), array.dtype.name
     arrays[name] = array
     return node

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspline.bases.lookups import Orders, by_term
 from jaxspline.bases.spline import assemble_spline
 from jaxspline.bases.surface import Surface
-from jaxspline.bases.tensor import Orders, TensorBasis, by_term
+from jaxspline.bases.tensor import TensorBasis
 from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.on_basis import CoefficientPosterior
 from jaxspline.support.arrays import matmul, nan_unless

@@ -1,5 +1,6 @@
 """`additive_model`, `surface_spline` and `grid_spline`."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,10 +15,10 @@ from jaxspline.additive.terms import make_axis, read_terms
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.tensor import AdditiveBasis, TensorBasis
 from jaxspline.fitting.data import Columns
-from jaxspline.fitting.fit import raise_if_failed
+from jaxspline.fitting.fit import as_given
 from jaxspline.fitting.on_basis import LEAST_LENGTH, MAX_SIZE
-from jaxspline.fitting.options import per_exposure, read_objective
-from jaxspline.fitting.parts import as_given
+from jaxspline.fitting.options import read_objective
+from jaxspline.fitting.response import per_exposure
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.batching import batch_shape
 from jaxspline.support.checks import whole_number
@@ -72,7 +73,7 @@ def additive_model(
     marked = _absent_with(roomy.y, x)
     sources = [Columns(own, marked, roomy.weights) for own in x]
     fit = _fit(sources, roomy, bases, names, lam, family, (penalty, order), on_grid=False)
-    return as_given(fit, columns)
+    return as_given(fit, columns.y.shape[-1], all(part.on_host for part in (columns, *sources)))
 
 
 def surface_spline(
@@ -138,9 +139,17 @@ def grid_spline(
     cells = Host(np.zeros(math.prod(grid)))
     columns = Columns.read(cells, flat(y, "y"), flat(weights, "weights"))
     columns = per_exposure(columns, family, flat(offset, "offset"), flat(trials, "trials"))
-    sources = [Columns(own, Host(np.zeros(own.shape)), None) for own in x]
+    sources = [
+        Columns(own, marks, None) for own, marks in zip(x, _absent_slices(columns, x), strict=True)
+    ]
     terms = [_one_term(basis, len(x))]
-    return _fit(sources, columns, terms, None, lam, family, (penalty, order), on_grid=True)
+    fit = _fit(sources, columns, terms, None, lam, family, (penalty, order), on_grid=True)
+    as_given(fit, math.prod(grid), all(part.on_host for part in (columns, *sources)))
+    return (
+        fit
+        if fit.weights is None
+        else fit._replace(weights=fit.weights.reshape(fit.batch_shape + grid))
+    )
 
 
 def _one_term(basis: TensorBasis | None, count: int) -> Any:
@@ -149,15 +158,34 @@ def _one_term(basis: TensorBasis | None, count: int) -> Any:
     return (None,) * count if basis is None else basis
 
 
-def _absent_with(y: Values, x: list[Values]) -> Values:
-    """Zero, or NaN where y or any column is."""
-    parts = [part.value if isinstance(part, Host) else part for part in (y, *x)]
-    xp: Any = np if all(isinstance(part, np.ndarray) for part in parts) else jnp
-    absent = xp.isnan(parts[0])
-    for part in parts[1:]:
-        absent = xp.logical_or(*xp.broadcast_arrays(absent, xp.isnan(part)))
+def _plain(parts: Any) -> tuple[Any, list[Any]]:
+    """The arrays of these values, and the library that can work on them all."""
+    arrays = [part.value if isinstance(part, Host) else part for part in parts]
+    return np if all(isinstance(array, np.ndarray) for array in arrays) else jnp, arrays
+
+
+def _marks(absent: Any, xp: Any) -> Values:
+    """A y that is zero, or NaN where the row is absent."""
     marks = xp.where(absent, np.float32(np.nan), np.float32(0))
     return Host(marks) if xp is np else marks
+
+
+def _absent_with(y: Values, x: list[Values]) -> Values:
+    xp, arrays = _plain([y, *x])
+    return _marks(functools.reduce(xp.logical_or, xp.broadcast_arrays(*map(xp.isnan, arrays))), xp)
+
+
+def _absent_slices(columns: Columns, x: list[Values]) -> list[Values]:
+    """For each axis of a grid, where it has no cell that is present."""
+    xp, (y, weights, *axes) = _plain(
+        [columns.y, Host(np.ones(())) if columns.weights is None else columns.weights, *x]
+    )
+    grid = tuple(map(len, axes))
+    unplaced = functools.reduce(xp.logical_or, xp.meshgrid(*map(xp.isnan, axes), indexing="ij"))
+    parts = xp.broadcast_arrays(xp.isnan(y), xp.isnan(weights), weights == 0, unplaced.ravel())
+    absent = functools.reduce(xp.logical_or, parts).reshape(columns.batch_shape + grid)
+    places = range(-len(grid), 0)
+    return [_marks(absent.all(axis=tuple(k for k in places if k != own)), xp) for own in places]
 
 
 def _fit(
@@ -189,9 +217,7 @@ def _fit(
     if not on_grid:  # the origin of y, too, must not depend on absent rows
         columns = columns._replace(x=sources[0].y)
     data = columns.to_data(None, dtype, levelled=objective is None)  # type: ignore[arg-type]
-    fit = fit_models(basis, x, data, smoothness, Plan(measure, objective, on_grid))
-    raise_if_failed(fit.code, columns.on_host and all(source.on_host for source in sources))
-    return fit
+    return fit_models(basis, x, data, smoothness, Plan(measure, objective, on_grid))
 
 
 def _read_lam(lam: ArrayLike | str | None, count: int, dtype: np.dtype) -> Smoothness:

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxspline.additive import search
 from jaxspline.additive.fit import AdditiveFit, TermPosterior
+from jaxspline.bases.lookups import Lookups, by_term
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.surface import Surface
-from jaxspline.bases.tensor import AdditiveBasis, Lookups, by_term
-from jaxspline.fitting import newton
+from jaxspline.bases.tensor import AdditiveBasis
 from jaxspline.fitting.data import Data, Sample, clean
 from jaxspline.fitting.fit import Outcome
 from jaxspline.fitting.reweighting import reweight
@@ -155,7 +156,7 @@ class Model(NamedTuple):
         if smoothness.given:
             log_lam = smoothness.given_to_solver(log_unit)
         else:
-            chosen = newton.with_derivatives(smoothness.rule, choice, solver, known)
+            chosen = search.with_derivatives(smoothness.rule, choice, solver, known)
             log_lam = smoothness.unless_held(chosen, log_unit)
 
         coef, covariance_root, summary, mode_df = solver.solve(log_lam)
@@ -206,10 +207,11 @@ class Model(NamedTuple):
             solution = solver.solve(log_lam)
             return solution.coef * sample.units.y_scale, solution.summary.log_det
 
+        posterior: Any = outcome.posterior
         pull_back = jax.vjp(at, log_lam)[1]
 
         def drift(bend: Array) -> Array:
-            variance = self.design.variance(outcome.posterior.covariance_root)
+            variance = self.design.variance(posterior.covariance_root)
             pull = jnp.where(sample.present, variance * bend, 0)
             return pull_back((self.design.moments(pull, sample.weights, gram=False).cross, 0 * df))[
                 0
@@ -227,14 +229,14 @@ def _search(
     smoothness: Smoothness,
     log_unit: Array,
     known: Array,
-) -> tuple[Array, Moments, newton.Choice]:
+) -> tuple[Array, Moments, search.Choice]:
     """Choose lam, and a base so near the fit that the moments about it resolve the residuals."""
 
-    def choose(solver: TermSolver, start: Array) -> newton.Choice:
+    def choose(solver: TermSolver, start: Array) -> search.Choice:
         if not smoothness.given:
-            return newton.minimise(smoothness.rule, solver, known, start)
+            return search.minimise(smoothness.rule, solver, known, start)
         log_lam = smoothness.given_to_solver(log_unit)
-        return newton.Choice(log_lam, log_lam > 0, jnp.asarray(True), solver.expand(log_lam))
+        return search.Choice(log_lam, log_lam > 0, jnp.asarray(True), solver.expand(log_lam))
 
     def once(state: Any) -> Any:
         base, residual, choice, _, count = state
@@ -249,7 +251,7 @@ def _search(
 
         return *only_if(again, about_fit, (base, residual)), choice, again, count + 1
 
-    start = newton.first_guess(solver)
+    start = search.first_guess(solver)
     if smoothness.previous is not None:
         before = smoothness.previous[0] - log_unit
         start = jnp.where(jnp.isnan(before), start, before)

@@ -9,7 +9,7 @@ from jaxspline.bases.basis import Basis
 from jaxspline.bases.bspline import BSplineBasis
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.tensor import TensorBasis
-from jaxspline.fitting.data import Columns, Data
+from jaxspline.fitting.data import Columns, Data, usable_rows
 from jaxspline.fitting.default_basis import bsplines_on, place_knots
 from jaxspline.support.arrays import out_of_reach
 from jaxspline.support.checks import whole_number
@@ -48,8 +48,8 @@ class Categorical(BSplineBasis):
             raise ValueError("levels has no values: all of them are missing.")
         last = levels[-1] + (np.ptp(levels) or 1)
         self._start(Host(np.append(levels, last)), 0, "nan")
-        if not (np.diff(self.offsets) > 0).all():
-            raise ValueError("levels are too close for float32. Number them 0, 1, 2 and so on.")
+        if np.spacing(abs(self.offsets).max()) > min(np.diff(levels).min(initial=1), 1):
+            raise ValueError("levels need more digits than float32 has. Number them 0, 1, 2, ...")
 
     @property
     def levels(self) -> Any:
@@ -116,6 +116,9 @@ def make_axis(
         if out_of_reach(columns.x):
             raise TypeError('"categorical" cannot see traced values. Give js.Categorical(levels).')
         values = columns.x.minus() if isinstance(columns.x, Host) else columns.x
+        if columns.on_host:
+            y, weights = (None if part is None else cast(part, dtype) for part in columns[1:])
+            values = np.where(usable_rows(values, y, weights, np), values, np.nan)
         asked = Categorical(np.ravel(values))
     if isinstance(asked, Basis):
         if asked._takes_penalty:

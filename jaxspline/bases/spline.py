@@ -13,7 +13,8 @@ from jaxspline.bases import scipy_format
 from jaxspline.bases.basis import Basis
 from jaxspline.polynomial.curve import Curve, batch_note
 from jaxspline.polynomial.pieces import Pieces
-from jaxspline.support.arrays import common_precision, frozen_unless, nan_unless
+from jaxspline.polynomial.spans import find_piece
+from jaxspline.support.arrays import common_precision, frozen_unless, nan_unless, take
 from jaxspline.support.batching import (
     Shape,
     batch_shape,
@@ -27,7 +28,7 @@ from jaxspline.support.devices import Argument
 from jaxspline.support.groups import Shortcut, map_in_groups
 from jaxspline.support.host import ArrayLike, cast, precision, read
 from jaxspline.support.indexing import select
-from jaxspline.support.origin import Origin
+from jaxspline.support.origin import Origin, Points
 
 
 class Spline(Curve):
@@ -90,6 +91,14 @@ class Spline(Curve):
 
     def _pieces(self) -> Pieces:
         return self.basis._curve(self.working)
+
+    def _offsets(self, points: Points) -> Array:
+        x = super()._offsets(points)
+        if not self.basis._only_at_knots:
+            return x
+        levels = nan_unless(~jnp.isnan(self.working), self.basis.offsets[:-1])
+        level = take(jnp.pad(levels, 1, constant_values=jnp.nan), find_piece(self.basis.offsets, x))
+        return nan_unless(x == level, x)
 
     def _nan_unless(self, ok: Array) -> "Spline":
         return self._replace(working=nan_unless(ok, self.working))

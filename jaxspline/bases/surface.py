@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxspline.bases.tensor import AdditiveBasis, Orders, Table
+from jaxspline.bases.lookups import Orders
+from jaxspline.bases.tensor import AdditiveBasis, Table
 from jaxspline.polynomial.curve import batch_note
 from jaxspline.support.arrays import common_precision, nan_unless
 from jaxspline.support.batching import Shape, batch_shape, map_batch, with_queries

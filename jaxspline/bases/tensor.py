@@ -1,22 +1,20 @@
 """Bases for functions of several inputs: sums of tensor products of bases for one."""
 
 import functools
-import itertools
 import math
-import operator
+from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxspline.bases.basis import Basis, Lookup, check_dense
-from jaxspline.bases.penalties import scatter_rows
+from jaxspline.bases.basis import Basis, check_dense
+from jaxspline.bases.lookups import Lookups, Orders, by_term
 from jaxspline.bases.spline import check_basis
-from jaxspline.polynomial.sums import map_chunks, rows_at
-from jaxspline.support.arrays import common_precision, frozen, matmul, nan_unless, take
+from jaxspline.support.arrays import common_precision, nan_unless
 from jaxspline.support.batching import (
     Shape,
     batch_shape,
@@ -31,8 +29,6 @@ from jaxspline.support.indexing import Batched
 from jaxspline.support.lengths import at_round_length
 from jaxspline.support.origin import Points
 from jaxspline.support.pytree import Pytree, static
-
-Orders = tuple[int, ...]
 
 
 class Table(Pytree):
@@ -96,18 +92,14 @@ class AdditiveBasis(Batched):
         return [math.prod(axis.size for axis in term) for term in by_term(self.groups, self.axes)]
 
     def _locate(self, X: ArrayLike, batch: Shape | None = None, *others: Any) -> Table:
+        if self.names and hasattr(X, "keys") and all(name in X for name in self.names):
+            X = OrderedDict((name, X[name]) for name in self.names)  # a table, or one row of it
         columns, names = read_columns(X, "X")
+        if names and self.names and names != self.names:
+            raise ValueError(f"X has the columns {names}, but the fit had {self.names}.")
         if len(columns) != len(self.axes):
             raise ValueError(
                 f"X must have {len(self.axes)} columns on its last axis, found {len(columns)}."
-            )
-        if names and self.names:  # JAX sorts a dict's keys, so their order cannot be relied on
-            if set(names) != set(self.names):
-                raise ValueError(f"X has the columns {names}, but the fit had {self.names}.")
-            columns = (
-                [columns[names.index(name)] for name in self.names]
-                if names != self.names
-                else columns
             )
         query_batch(self.batch_shape if batch is None else batch, columns[0].shape, "a column of X")
         dtype = precision(*columns, *(axis.offsets for axis in self.axes), *others)
@@ -127,7 +119,7 @@ class AdditiveBasis(Batched):
         pairs = zip(self.axes, table.columns, strict=True)
         return tuple(axis.origin.offsets(points, axis._cycle) for axis, points in pairs)
 
-    def _lookups(self) -> "Lookups":
+    def _lookups(self) -> Lookups:
         return Lookups(tuple(map_alike(lambda axis: axis._lookup(), self.axes)), self.groups)
 
     def _describe(self) -> str:
@@ -167,111 +159,6 @@ class TensorBasis(AdditiveBasis):
             functools.reduce(product, [*masses[:i], own[i], *masses[i + 1 :]])
             for i in range(len(own))
         )
-
-
-def by_term(groups: Sequence[int], items: Any) -> list[Any]:
-    """One item a column, cut into terms."""
-    return [items[a:b] for a, b in itertools.pairwise(itertools.accumulate(groups, initial=0))]
-
-
-def row_products(left: Array, right: Array) -> Array:
-    """The Kronecker product of each row with the other's."""
-    return (left[..., :, None] * right[..., None, :]).reshape(*left.shape[:-1], -1)
-
-
-class LiveTerm(NamedTuple):
-    # For each point, its cell of the knots' grid and the values of the functions live there.
-    cell: Array
-    values: Array
-
-
-class Lookups(Pytree):
-    """One row of an `AdditiveBasis`, ready for many points. Those are flat arrays of offsets."""
-
-    axes: tuple[Lookup, ...]
-    groups: tuple[int, ...] = static()
-
-    @property
-    def size(self) -> int:
-        return sum(
-            math.prod(axis.size for axis in term) for term in by_term(self.groups, self.axes)
-        )
-
-    def indices(self) -> list[Array]:
-        """For each term, the live coefficients of each cell."""
-        tables, start = [], 0
-        for term in by_term(self.groups, self.axes):
-            table = term[0].indices
-            for axis in term[1:]:
-                pairs = table[:, None, :, None] * axis.size + axis.indices[None, :, None, :]
-                table = pairs.reshape(len(table) * len(axis.indices), -1)
-            tables.append(table + start)
-            start += math.prod(axis.size for axis in term)
-        return tables
-
-    def _each_axis(self, x: Sequence[Array], deriv: Orders | None) -> tuple[list[Any], Array]:
-        deriv = deriv or (0,) * len(x)
-        found = [axis.at(own, order) for axis, own, order in zip(self.axes, x, deriv, strict=True)]
-        terms = []
-        for axes, own, orders in zip(
-            *(by_term(self.groups, part) for part in (self.axes, found, deriv)), strict=True
-        ):
-            # A term is constant in the columns of the others.
-            constant = sum(orders) < sum(deriv)
-            pairs = zip(axes, own, strict=True)
-            terms.append([(a, piece, 0 * v if constant else v) for a, (piece, v, _) in pairs])
-        return terms, functools.reduce(jnp.logical_and, [valid for _, _, valid in found])
-
-    def live(self, x: Sequence[Array], deriv: Orders | None = None) -> tuple[list[LiveTerm], Array]:
-        """The sparse design, and where it is defined."""
-        terms, valid = self._each_axis(x, deriv)
-        live = []
-        for (_, cell, values), *others in terms:
-            for axis, piece, own in others:
-                cell, values = cell * len(axis.indices) + piece, row_products(values, own)
-            live.append(LiveTerm(cell, values))
-        return live, valid
-
-    def rows(self, x: Sequence[Array], deriv: Orders | None = None) -> tuple[Array, Array]:
-        """The dense design, and where it is defined."""
-        terms, valid = self._each_axis(x, deriv)
-        dense = [
-            [scatter_rows(take(axis.indices, piece), own, axis.size) for axis, piece, own in term]
-            for term in terms
-        ]
-        return jnp.concatenate([functools.reduce(row_products, rows) for rows in dense], -1), valid
-
-    def values(self, coef: Array, x: Sequence[Array], deriv: Orders | None = None) -> Array:
-        """NaN where the basis, or a live coefficient, is undefined."""
-        tables = [take(coef, indices) for indices in self.indices()]
-        known = [jnp.isfinite(table).all(axis=1) for table in tables]
-        tables = [jnp.where(jnp.isfinite(table), table, 0) for table in tables]
-
-        def on_chunk(*x: Array) -> Array:
-            terms, valid = self.live(x, deriv)
-            total = jnp.zeros_like(x[0])
-            for (cell, values), table, finite in zip(terms, tables, known, strict=True):
-                total += (rows_at(table, cell) * values).sum(axis=-1)
-                valid &= take(finite, cell)
-            return nan_unless(valid, total)
-
-        return map_chunks(on_chunk, *x)
-
-    def variance(
-        self, root: Array, x: Sequence[Array], deriv: Orders | None = None, unit: Any = 1.0
-    ) -> Array:
-        """Of `unit` times the values, if the coefficients' covariance is `root @ root.T`."""
-
-        def on_chunk(*x: Array) -> Array:
-            rows, valid = self.rows(x, deriv)
-            return nan_unless(valid, (matmul(rows * unit, root) ** 2).sum(axis=-1))
-
-        return map_chunks(on_chunk, *x)
-
-    def unit(self, deriv: Orders) -> Array:
-        """What takes the units of x out of this derivative."""
-        ranges = [frozen(axis.knots[-1] - axis.knots[0]) for axis in self.axes]
-        return functools.reduce(jnp.multiply, map(operator.pow, ranges, deriv))
 
 
 @functools.partial(jax.jit, static_argnames="deriv")

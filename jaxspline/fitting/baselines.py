@@ -111,7 +111,7 @@ def _in_lanes(shared: Any, y: Array) -> tuple[Array, ...]:
     """To the rounds, the curves in the columns of y are one curve."""
     band, objective, weights, n, root_lam = shared
     cases = Cases(y, jnp.broadcast_to(weights[:, None], y.shape), n)
-    guess, memory = objective.start(y, cases, ())
+    guess, memory = objective.start(cases, ())
     start = Round(guess, memory, jnp.zeros_like(n))
     last, _, coef = settle(_step, start, (band, objective, cases, root_lam))
     fitted, weights = band.evaluate(coef), objective.working(cases, *last[:2]).weights

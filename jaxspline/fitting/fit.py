@@ -2,7 +2,7 @@
 
 import statistics
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -34,10 +34,12 @@ from jaxspline.support.batching import (
 from jaxspline.support.groups import map_in_groups
 from jaxspline.support.host import ArrayLike, cast, read
 from jaxspline.support.indexing import Batched
-from jaxspline.support.lengths import at_round_length
+from jaxspline.support.lengths import at_round_length, trimmed
 from jaxspline.support.origin import Points
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status
+
+AnyFit = TypeVar("AnyFit", bound="Fit")
 
 
 class Posterior(Protocol):
@@ -194,7 +196,7 @@ class Outcome(NamedTuple):
 
     # NaN already, if it failed.
     curve: Any
-    posterior: Any
+    posterior: Posterior
     summary: Summary
     sizes: Sizes
     sample: Sample
@@ -237,6 +239,12 @@ def raise_if_failed(status: Array, on_host: bool) -> None:
     status.block_until_ready()  # until then JAX may read the user's arrays, which they may refill
     if not status.shape and (code := int(status)):
         raise ValueError(Status(code).message)
+
+
+def as_given(fit: AnyFit, length: int, on_host: bool) -> AnyFit:
+    """Raise if that is due, and show no weights of padding."""
+    raise_if_failed(fit.code, on_host)
+    return fit if fit.weights is None else fit._replace(weights=trimmed(fit.weights, length, -1))
 
 
 def _map_points(function: Any, fit: Fit, *queries: Any) -> Array:

@@ -17,10 +17,13 @@ from jaxspline.polynomial.pieces import place
 from jaxspline.polynomial.powers import differentiate
 from jaxspline.solvers import shapes
 from jaxspline.solvers.on_basis import BasisSolver
+from jaxspline.solvers.summary import Summary
 from jaxspline.solvers.variance import Variance
 from jaxspline.support.arrays import (
+    frozen,
     frozen_unless,
     nan_unless,
+    only_if,
     take,
 )
 from jaxspline.support.batching import Shape
@@ -41,7 +44,7 @@ def read_penalty(penalty: str, order: int, basis: Basis | None, lam: Any) -> Pen
     return Penalty.checked("difference" if unpenalized else penalty, order, basis)
 
 
-def data_for(basis: Basis, penalty: Penalty, columns: Columns, shape: str | None = None) -> Data:
+def data_for(basis: Basis, penalty: Penalty, columns: Columns) -> Data:
     if basis.size > MAX_SIZE:
         raise ValueError(
             f"basis has {basis.size} functions, and a fit takes at most {MAX_SIZE}, since its time "
@@ -49,12 +52,12 @@ def data_for(basis: Basis, penalty: Penalty, columns: Columns, shape: str | None
         )
     dtype = columns.precision(basis.offsets)
     x = basis._points(columns.x, dtype)
-    return columns.to_data(x, dtype, levelled=constants_are_free(basis, penalty, shape))
+    return columns.to_data(x, dtype, levelled=constants_are_free(basis, penalty))
 
 
-def constants_are_free(basis: Basis | None, penalty: Penalty, shape: str | None) -> bool:
+def constants_are_free(basis: Basis | None, penalty: Penalty) -> bool:
     vanishes = basis is not None and basis.extrapolate == "zero"
-    return penalty.order > 0 and not vanishes and shape != "nonnegative"
+    return penalty.order > 0 and not vanishes
 
 
 class OnBasis(Method):
@@ -75,7 +78,7 @@ class OnBasis(Method):
 
     def _clean(self, data: Data) -> Sample:
         basis = self.basis._checked()[1]
-        levelled = constants_are_free(basis, self.penalty, self.shape)
+        levelled = constants_are_free(basis, self.penalty)
         return clean(data, basis.origin, levelled=levelled, cycle=basis._cycle)
 
     def for_rounds(self, data: Data) -> tuple[Method, Sample]:
@@ -112,12 +115,8 @@ class OnBasis(Method):
         sample, status = posed.sample, posed.status
         coef, covariance_root, summary = solver.solve_after(scout, log_lam)
         if self.shape:
-            basis = posed.method.basis
-            shaped = shapes.impose(
-                basis, self.shape, solver.system, self.penalty.for_fit(basis)[0], log_lam
-            )
-            coef, summary = shaped.coef, solver.summary_of(*shaped[:2], summary)
-            status = first_fault((status != 0, status), (~shaped.converged, Status.NOT_CONVERGED))
+            coef, summary, converged = self._shaped(posed, solver, log_lam, coef, summary)
+            status = first_fault((status != 0, status), (~converged, Status.NOT_CONVERGED))
         coef *= sample.units.y_scale
         status = smoothness.final_status(status, solver.sizes, jnp.isfinite(coef).all())
         coef, covariance_root = nan_unless(status == 0, (coef, covariance_root))
@@ -131,6 +130,21 @@ class OnBasis(Method):
             smoothness.reported(log_lam, posed.log_unit),
             status,
         )
+
+    def _shaped(
+        self, posed: Posed, solver: BasisSolver, log_lam: Array, coef: Array, summary: Summary
+    ) -> tuple[Array, Summary, Array]:
+        assert self.shape
+        basis, shape, units = posed.method.basis, self.shape, posed.sample.units
+        level = (units.level.high + units.level.low) / units.y_scale
+
+        def constrained() -> tuple[Array, Summary, Array]:
+            penalty = self.penalty.for_fit(basis)[0]
+            shaped = shapes.impose(basis, shape, solver.system, penalty, log_lam, level)
+            return shaped.coef, solver.summary_of(*shaped[:2], summary), shaped.converged
+
+        broken = ~shapes.holds(*frozen((basis,)), shape, *frozen((coef, level)))
+        return only_if(broken, constrained, (coef, summary, jnp.asarray(True)))
 
 
 class CoefficientPosterior(NamedTuple):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,12 @@ import numpy as np
 from jax import lax
 
 from jaxspline.fitting.data import Columns
-from jaxspline.fitting.fit import Fit, raise_if_failed
+from jaxspline.fitting.fit import Fit, as_given
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import is_traced
 from jaxspline.support.batching import Shape, batch_shape, overlapping_starts
-from jaxspline.support.lengths import padded, trimmed
+from jaxspline.support.lengths import padded
 
-AnyFit = TypeVar("AnyFit", bound=Fit)
 PART_POINTS = 2**23
 
 
@@ -41,7 +40,7 @@ def fit_in_parts(
     large = batch and math.prod(columns.batch_shape) * columns.y.shape[-1] > 2 * PART_POINTS
     if whole or smoothness.joint or not (large and columns.on_host) or is_traced(smoothness, basis):
         roomy = columns if least is None else padded(columns, smoothness, basis, least=least)
-        return as_given(fit(roomy, smoothness, basis), columns)
+        return as_given(fit(roomy, smoothness, basis), columns.y.shape[-1], columns.on_host)
     axis = int(np.argmax(batch))
     size = max(PART_POINTS * batch[axis] // (math.prod(batch) * columns.y.shape[-1]), 1)
 
@@ -64,14 +63,6 @@ def fit_in_parts(
             results = jax.tree.map(lambda a: jnp.zeros(batch + a.shape[len(batch) :], a.dtype), own)
         results = jax.block_until_ready(_place(results, own, start, axis))
     return results
-
-
-def as_given(fit: AnyFit, columns: Columns) -> AnyFit:
-    """Raise if that is due, and show no weights of padding."""
-    raise_if_failed(fit.code, columns.on_host)
-    if fit.weights is None:
-        return fit
-    return fit._replace(weights=trimmed(fit.weights, columns.y.shape[-1], -1))
 
 
 @partial(jax.jit, static_argnames="axis", donate_argnames="results")

@@ -14,8 +14,9 @@ from jaxspline.fitting.on_basis import (
     data_for,
     read_penalty,
 )
-from jaxspline.fitting.options import fit_curves, origin_for, per_exposure, read_objective
+from jaxspline.fitting.options import fit_curves, read_objective
 from jaxspline.fitting.parts import fit_in_parts
+from jaxspline.fitting.response import origin_for, per_exposure
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.objectives.losses import Asymmetric
 from jaxspline.solvers import shapes
@@ -80,13 +81,14 @@ def penalized_spline(
         _check_shape(one_of(shape, "shape", shapes.SHAPES), basis, family)
 
     def fit(columns: Columns, smoothness: Smoothness, basis: Basis | None) -> Fit:
-        levelled = constants_are_free(basis, measure, shape)
+        levelled = constants_are_free(basis, measure)
         if basis is None:
             origin, data = columns.with_own_origin(levelled=levelled)
             basis = default_basis(origin, data, measure)
         else:
-            data = data_for(basis, measure, columns, shape)
-        data = origin_for(objective, columns, data, levelled)
+            data = data_for(basis, measure, columns)
+        if levelled:
+            data = origin_for(objective, columns, data, from_zero=shape == "nonnegative")
         kind = Baselines if isinstance(objective, Asymmetric) else OnBasis
         return fit_curves(kind(basis, measure, shape), data, smoothness, objective)
 

@@ -65,18 +65,18 @@ def reweight(
     cases = Cases(jnp.where(sample.present, data.y, 0), weights, sample.n)
     own = objective.fault(cases)
     fault = first_fault((sample.status != 0, sample.status), (own != 0, own), (fault != 0, fault))
-    objective = objective.suited_to(cases)
-    log_factor = math.log(objective.lam_factor)
-    inputs = _Inputs(
-        regressor, objective, smoothness.times(-log_factor), data.x, sample.x, cases, fault
+    objective, x, cases, smoothness = frozen_unless(
+        fault == 0, (objective, sample.x, cases, smoothness)
     )
-    inputs = frozen_unless(fault == 0, inputs)
-    guess, memory = frozen(objective).start(*frozen((sample.x, cases)), smoothness.shape)
+    objective, cases = objective.prepare(x, cases)
+    log_factor = math.log(objective.lam_factor)
+    inputs = _Inputs(regressor, objective, smoothness.times(-log_factor), data.x, x, cases, fault)
+    guess, memory = frozen(objective).start(frozen(cases), smoothness.shape)
     settled = _settle(inputs, guess, memory, jnp.full(smoothness.shape, jnp.nan, weights.dtype))
     fit, converged = settled.result, settled.converged
 
-    guess, (memory, _) = frozen(settled.last[:2])
-    if sequel := frozen(objective).sequel(frozen(cases), guess, memory):
+    guess = frozen(settled.last.point)
+    if sequel := frozen(objective).sequel(frozen(cases), guess, frozen(fit.df)):
         exact = sequel[0]._replace(**vars(inputs.objective))
         chosen = Smoothness("log_lam", fit.log_lam)
         settled = _settle(inputs._replace(objective=exact, smoothness=chosen), guess, sequel[1])

@@ -8,8 +8,9 @@ from jax import Array
 from jaxspline.fitting.data import Columns, Data, Sample, clean
 from jaxspline.fitting.fit import Fit, Outcome
 from jaxspline.fitting.method import Method, Posed
-from jaxspline.fitting.options import fit_curves, origin_for, per_exposure, read_objective
+from jaxspline.fitting.options import fit_curves, read_objective
 from jaxspline.fitting.parts import fit_in_parts
+from jaxspline.fitting.response import origin_for, per_exposure
 from jaxspline.fitting.sites import from_sites, gaps_after, sorted_by_x, x_unit
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.polynomial.curve import PiecewisePolynomial, from_pieces
@@ -61,7 +62,7 @@ def smoothing_spline(
 
     def fit(columns: Columns, smoothness: Smoothness, _: None) -> Fit:
         method, data = Smoothing.of(columns)
-        return fit_curves(method, origin_for(objective, columns, data, True), smoothness, objective)
+        return fit_curves(method, origin_for(objective, columns, data), smoothness, objective)
 
     return fit_in_parts(
         fit, columns, smoothness, None, whole=bool(objective and objective.batch_shape)

@@ -50,10 +50,10 @@ class Family(Objective):
         mean = cases.mean(cases.y)
         return first_fault(
             (((cases.y < 0) | (cases.y > self.most)).any(), Status.BAD_COUNTS),
-            ((mean <= 0) | (mean >= self.most), Status.NO_EVENTS),
+            ((mean <= 0) | (mean >= self.most * (1 - 100 * epsilon(mean))), Status.NO_EVENTS),
         )
 
-    def start(self, x: Array, cases: Cases, lams: Shape) -> tuple[Guess, Any]:
+    def start(self, cases: Cases, lams: Shape) -> tuple[Guess, Any]:
         curve = self.link((cases.y + cases.mean(cases.y)) / 2)
         return Guess(curve, jnp.ones(lams, curve.dtype)), curve.max()
 

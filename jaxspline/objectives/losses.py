@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxspline.objectives.objective import Cases, Found, Guess, Last, Objective, Working
-from jaxspline.objectives.spread import Spread, closeness, first_guess, rescale
+from jaxspline.objectives.spread import closeness, measure, rescale
 from jaxspline.support.batching import Shape
 from jaxspline.support.host import ArrayLike, Host, read
 from jaxspline.support.status import Status, first_fault
@@ -26,22 +26,28 @@ class Robust(Objective):
     def name(self) -> str:
         return 'loss="robust"'
 
-    def start(self, x: Array, cases: Cases, lams: Shape) -> tuple[Guess, Any]:
-        return first_guess(x, cases)
+    def prepare(self, x: Array, cases: Cases) -> tuple[Objective, Cases]:
+        return self, cases._replace(spread=measure(x, cases, self._factors(cases)))
+
+    def start(self, cases: Cases, lams: Shape) -> tuple[Guess, Any]:
+        return cases.spread.first_guess(), None
+
+    def _factors(self, cases: Cases) -> Array:
+        share = cases.weights * (cases.n / cases.weights.sum())
+        return jnp.sqrt(jnp.where(cases.present, share, 1))
 
     def _residuals(self, cases: Cases, fitted: Array) -> Array:
-        share = cases.weights * (cases.n / cases.weights.sum())
-        return (cases.y - fitted) * jnp.sqrt(jnp.where(cases.present, share, 1))
+        return (cases.y - fitted) * self._factors(cases)
 
     def working(self, cases: Cases, guess: Guess, memory: Any) -> Working:
         trust = closeness(self._residuals(cases, guess.fitted), CUTOFF * guess.scale) ** 2
         return Working(cases.y, cases.weights * trust)
 
     def advance(
-        self, cases: Cases, guess: Guess, spread: Spread, found: Found
+        self, cases: Cases, guess: Guess, memory: None, found: Found
     ) -> tuple[Guess, Any, Array]:
-        scale, change = rescale(cases, guess, spread, found, self._residuals(cases, found.fitted))
-        return Guess(found.fitted, scale), spread, change
+        scale, change = rescale(cases, guess, found, self._residuals(cases, found.fitted))
+        return Guess(found.fitted, scale), None, change
 
     def statistics(self, cases: Cases, guess: Guess, memory: Any, last: Last) -> dict[str, Array]:
         return {"sigma": last.fit.sigma / KEPT_VARIANCE**0.5}
@@ -92,7 +98,7 @@ class Asymmetric(Tilted):
     def __init__(self, p: ArrayLike = 0.01) -> None:
         self._read(p, "p")
 
-    def start(self, x: Array, cases: Cases, lams: Shape) -> tuple[Guess, Any]:
+    def start(self, cases: Cases, lams: Shape) -> tuple[Guess, Any]:
         """With all points below, the first round is plain least squares."""
         top = jnp.where(cases.present, cases.y, -jnp.inf).max()
         size = cases.mean(abs(cases.y - cases.mean(cases.y))) + cases.largest(cases.y) / 100

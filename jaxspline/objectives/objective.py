@@ -18,6 +18,8 @@ class Cases(NamedTuple):
     y: Array
     weights: Array
     n: Array
+    # Whatever the objective has measured of them.
+    spread: Any = None
 
     @property
     def present(self) -> Array:
@@ -79,11 +81,11 @@ class Objective(Pytree):
     def fault(self, cases: Cases) -> Array:
         return first_fault()
 
-    def suited_to(self, cases: Cases) -> "Objective":
-        """One with the same minimum on these data."""
-        return self
+    def prepare(self, x: Array, cases: Cases) -> tuple["Objective", Cases]:
+        """Whatever is done once, and is differentiated."""
+        return self, cases
 
-    def start(self, x: Array, cases: Cases, lams: Shape) -> tuple[Guess, Any]:
+    def start(self, cases: Cases, lams: Shape) -> tuple[Guess, Any]:
         raise NotImplementedError
 
     def working(self, cases: Cases, guess: Guess, memory: Any) -> Working:
@@ -99,7 +101,7 @@ class Objective(Pytree):
         """The fields of the last least-squares `Fit` that mean something else here."""
         return {}
 
-    def sequel(self, cases: Cases, guess: Guess, memory: Any) -> tuple["Objective", Any] | None:
+    def sequel(self, cases: Cases, guess: Guess, df: Array) -> tuple["Objective", Any] | None:
         """An objective that is to finish the curve at the lam found, and its memory."""
         return None
 

@@ -12,15 +12,15 @@ from jax import Array
 
 from jaxspline.objectives.losses import Tilted
 from jaxspline.objectives.objective import Cases, Found, Guess, Last, Objective, Working
-from jaxspline.objectives.spread import Spread, first_guess, rescale
+from jaxspline.objectives.spread import closeness, measure, rescale
 from jaxspline.support.arrays import epsilon, frozen
 from jaxspline.support.batching import Shape
 from jaxspline.support.host import ArrayLike
 
 # The corner's width, in units of the residuals' scale times sqrt(q (1 - q)).
 ROUNDING = 0.6
-# Only the sign of a residual counts beyond this many times the scale.
-FAR = 100
+# A residual of this many times the scale has next to no say in lam.
+CUTOFF = 12
 
 
 def _within(residual: Array, limit: Array) -> Array:
@@ -48,18 +48,19 @@ class Quantile(Tilted):
     def __init__(self, q: ArrayLike) -> None:
         self._read(q, "q")
 
-    def suited_to(self, cases: Cases) -> Objective:
-        """If y is constant so are all its quantiles, and there is no scale to measure error by."""
-        first = cases.y[cases.present.argmax()]
-        return self._replace(level=jnp.where(cases.largest(cases.y - first) > 0, self.level, 0.5))
+    def prepare(self, x: Array, cases: Cases) -> tuple[Objective, Cases]:
+        # If y is constant so are all its quantiles, and there is no scale to measure error by.
+        varies = cases.largest(cases.y - cases.y[cases.present.argmax()]) > 0
+        measured = cases._replace(spread=measure(x, cases, jnp.ones_like(x)))
+        return self._replace(level=jnp.where(varies, self.level, 0.5)), measured
 
-    def start(self, x: Array, cases: Cases, lams: Shape) -> tuple[Guess, Any]:
-        return first_guess(x, cases, noise_share=0.1)
+    def start(self, cases: Cases, lams: Shape) -> tuple[Guess, Any]:
+        return cases.spread.first_guess(), None
 
     def _rounded(self, cases: Cases, guess: Guess) -> tuple[Array, Array, Array]:
         """The loss's slope, the curvature of a parabola above it, and the share that is its own."""
         width = ROUNDING * jnp.sqrt(self.level * (1 - self.level)) * guess.scale
-        residual = _within(cases.y - guess.fitted, FAR * guess.scale) / width
+        residual = _within(cases.y - guess.fitted, CUTOFF * guess.scale) / width
         cosine = 1 / jnp.sqrt(1 + residual**2)
         slope = self.level - 0.5 + residual * cosine / 2
         return slope, cosine / (2 * width), cases.mean(cosine**3) / cases.mean(cosine)
@@ -69,18 +70,21 @@ class Quantile(Tilted):
         slope, curvature, share = self._rounded(cases, guess)
         density = share * curvature
         variance = self.level * (1 - self.level) * cases.mean(cases.weights) / cases.mean(density)
-        return Working(guess.fitted + slope / density, cases.weights * density, jnp.sqrt(variance))
+        # A far point near an end would draw the curve out, and that roughness would spoil lam.
+        trust = 1e-3 + closeness(cases.y - guess.fitted, CUTOFF * guess.scale) ** 2
+        weights = cases.weights * density * trust
+        return Working(guess.fitted + slope / density, weights, jnp.sqrt(variance))
 
     def advance(
-        self, cases: Cases, guess: Guess, spread: Spread, found: Found
+        self, cases: Cases, guess: Guess, memory: None, found: Found
     ) -> tuple[Guess, Any, Array]:
         # Less than twice the step that the parabolas allow is sure to go downhill.
         gain = frozen(jnp.minimum(1.8 * self._rounded(cases, guess)[2], 1))
         fitted = guess.fitted + gain * (found.fitted - guess.fitted)
         found = found._replace(fitted=fitted)
-        scale, change = rescale(cases, guess, spread, found, cases.y - fitted)
+        scale, change = rescale(cases, guess, found, cases.y - fitted)
         # This stage gives only lam and the statistics, which need half the digits.
-        return Guess(fitted, scale), spread, change * epsilon(change) ** 0.15
+        return Guess(fitted, scale), None, change * epsilon(change) ** 0.15
 
     def statistics(self, cases: Cases, guess: Guess, memory: Any, last: Last) -> dict[str, Array]:
         """As for a least-squares fit that is as precise."""
@@ -95,16 +99,15 @@ class Quantile(Tilted):
             "reml": undefined,
         }
 
-    def sequel(self, cases: Cases, guess: Guess, spread: Spread) -> tuple[Objective, Any]:
-        unit = guess.scale + spread.size / 100
+    def sequel(self, cases: Cases, guess: Guess, df: Array) -> tuple[Objective, Any]:
+        unit = guess.scale + cases.spread.size / 100
         y = jnp.clip((cases.y - guess.fitted) / unit, -1e6, 1e6)
-        barrier = jnp.full_like(unit, 0.1)
+        barrier = 0.4 * self.level * (1 - self.level)
         larger = barrier + (abs(y) + jnp.sqrt(y**2 + 4 * barrier**2)) / 2
         smaller = barrier / (1 - barrier / larger)
         parts = jnp.where(y[None] > 0, jnp.stack([larger, smaller]), jnp.stack([smaller, larger]))
-        return ExactQuantile(self.level), Interior(
-            parts, barrier / parts, barrier, unit, guess.fitted
-        )
+        memory = Interior(parts, barrier / parts, barrier, unit, guess.fitted, cases.n / df, 0 * df)
+        return ExactQuantile(self.level), memory
 
 
 class Interior(NamedTuple):
@@ -116,6 +119,9 @@ class Interior(NamedTuple):
     barrier: Array
     unit: Array
     start: Array
+    # About how many points hold up each part of the curve.
+    crowd: Array
+    rounds: Array
 
 
 class ExactQuantile(Objective):
@@ -124,35 +130,48 @@ class ExactQuantile(Objective):
     level: Array
     lam_factor: ClassVar[float] = 0.5
 
+    @property
+    def _force(self) -> Array:
+        """The size of a typical slope of the loss; one for the median."""
+        return frozen(4 * self.level * (1 - self.level))
+
     def _newton(self, cases: Cases, fitted: Array, memory: Interior) -> tuple[Array, Array]:
         """The change in the loss's slope if these were the fitted values, and its rate."""
-        parts, slacks, barrier, unit, start = memory
-        curvature = 1 / (parts / slacks).sum(axis=0)
+        parts, slacks, barrier, unit, start, crowd, _ = memory
+        # The weights must stay within the precision of each other. This ceiling, and the floor
+        # below, shorten steps but do not change where they lead.
+        ceiling = self._force * crowd * epsilon(unit) ** -0.3
+        curvature = 1 / ((parts / slacks).sum(axis=0) + 1 / ceiling)
         residual = (_within(cases.y - start, 1e6 * unit) - (fitted - start)) / unit
         return (residual - barrier * (1 / slacks[0] - 1 / slacks[1])) * curvature, curvature
 
     def working(self, cases: Cases, guess: Guess, memory: Interior) -> Working:
         change, curvature = self._newton(cases, guess.fitted, memory)
-        # A pull towards the last curve keeps the range of the weights within the precision.
-        curvature += 3 * epsilon(curvature) ** 0.25
-        step = (self.level - memory.slacks[0] + change) / curvature
+        slope, travelled = self.level - memory.slacks[0], abs(guess.fitted - memory.start)
+        floor = (self._force / 2 + abs(slope)) / (1 + travelled / (10 * memory.unit))
+        curvature += 3 * epsilon(curvature) ** 0.25 * frozen(floor)
+        step = (slope + change) / curvature
         return Working(guess.fitted + memory.unit * step, cases.weights * curvature / memory.unit)
 
     def advance(
         self, cases: Cases, guess: Guess, memory: Interior, found: Found
     ) -> tuple[Guess, Any, Array]:
-        parts, slacks, barrier, unit, _ = memory
+        parts, slacks, barrier, unit, start, crowd, rounds = memory
         change = self._newton(cases, frozen(found.fitted), memory)[0]
         d_slacks = jnp.stack([-change, change])
         d_parts = (barrier - parts * (slacks + d_slacks)) / slacks
+        # The next curve does not need this one to be feasible, so each point goes as far as it can.
         fall = jnp.maximum(-d_parts / parts, -d_slacks / slacks).max(axis=0)
-        gain = frozen(1 / jnp.maximum(jnp.where(cases.present, fall, 0).max() / 0.98, 1))
-        own = frozen(jnp.where(cases.present, 1 / jnp.maximum(fall / 0.98, 1), 0))[None]
-        parts, slacks = parts + own * d_parts, slacks + own * d_slacks
-        gap = jnp.where(cases.present[None], parts * slacks, 0).sum() / (2 * cases.n)
-        lowest = epsilon(gap) ** 0.5 * frozen(found.df) / cases.n
-        target = jnp.maximum(gap * 0.2, lowest)
-        step = found.fitted - guess.fitted
-        change = (gap - lowest).clip(0) + (1 - gain) * 1e-2 + cases.largest(step) / unit * 1e-2
-        memory = memory._replace(parts=parts, slacks=slacks, barrier=target)
-        return guess._replace(fitted=found.fitted), memory, change
+        gain = jnp.where(cases.present, 1 / jnp.maximum(fall / 0.98, 1), 0)
+        parts, slacks = parts + gain[None] * d_parts, slacks + gain[None] * d_slacks
+        gap = cases.mean((parts * slacks).mean(axis=0))
+        # A barrier below the rounding error of the fits makes the rounds restless, so it rises.
+        lowest = epsilon(gap) ** 0.5 / crowd * 1.15 ** jnp.maximum(rounds - 40, 0)
+        lowest = self._force * jnp.minimum(lowest, epsilon(gap) ** 0.38)
+        moved = cases.largest((found.fitted - guess.fitted) / (unit + abs(found.fitted - start)))
+        # Points on the curve may trade slope for ever, but none may be cut short.
+        unrest = jnp.maximum(gap - 2 * lowest, 0) + cases.mean((1 - gain) * abs(change)) * crowd
+        memory = memory._replace(
+            parts=parts, slacks=slacks, barrier=jnp.maximum(gap / 5, lowest), rounds=rounds + 1
+        )
+        return guess._replace(fitted=found.fitted), memory, moved / 3 + unrest / self._force

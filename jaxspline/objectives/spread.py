@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxspline.objectives.objective import Cases, Found, Guess
-from jaxspline.support.arrays import epsilon, take
+from jaxspline.support.arrays import divide, epsilon, frozen, nan_unless, take
 from jaxspline.support.sorting import device_order, sort
 
 # The points in a running median. A run of over half as many outliers passes for signal.
@@ -17,10 +17,16 @@ BREAKDOWN, SCALE_CUTOFF = 0.35, 2.251
 
 
 class Spread(NamedTuple):
+    curve: Array
     # Of the curve and the noise together.
     size: Array
-    # The scale never falls below this, so that data without noise are not all outliers.
+    # The scale never falls below this, or else wherever there is little noise would make
+    # outliers of all the other points.
     least: Array
+
+    def first_guess(self) -> Guess:
+        """With the whole curve's scale, so that sharp features are fitted before it shrinks."""
+        return Guess(self.curve, self.size + self.least)
 
 
 def closeness(residual: Array, cutoff: Array) -> Array:
@@ -40,40 +46,50 @@ def _windows(values: Array, width: int) -> Array:
     return jnp.stack([padded[start : start + values.size] for start in range(width)], axis=-1)
 
 
-def _running_median(x: Array, cases: Cases) -> Array:
+def _running(values: Array, level: float) -> Array:
+    return jnp.where(jnp.isnan(values), jnp.nan, _quantile(_windows(values, WINDOW), level))
+
+
+def _kinks(x: Array, y: Array) -> Array:
+    """How far each point lies off the line through its neighbours."""
+    known, y = ~jnp.isnan(y[:-2] + y[1:-1] + y[2:]), jnp.nan_to_num(y)
+    along = divide(x[1:-1] - x[:-2], x[2:] - x[:-2])
+    kinks = abs(y[1:-1] - y[:-2] - along * (y[2:] - y[:-2]))
+    return jnp.pad(nan_unless(known, kinks), 1, constant_values=jnp.nan)[: y.size]
+
+
+def measure(x: Array, cases: Cases, factors: Array) -> Spread:
+    """`factors` bring the residuals to one size."""
     order = device_order(jnp.where(cases.present, x, jnp.inf), jnp.ones_like(cases.present))
-    ordered = take(jnp.where(cases.present, cases.y, jnp.nan), order)
-    medians = jnp.where(jnp.isnan(ordered), jnp.nan, _quantile(_windows(ordered, WINDOW), 0.5))
+    x, y, factors = (take(part, order) for part in (x, nan_unless(cases.present, cases.y), factors))
+    middle, present = _quantile(y, 0.5), ~jnp.isnan(y)
     # Averaged, so that an outlier which is its own window's median still stands out.
-    smooth = jnp.nanmean(_windows(medians, 5), axis=-1)
-    return jnp.zeros_like(smooth).at[order].set(smooth, unique_indices=True)
+    curve = nan_unless(present, jnp.nanmean(_windows(_running(y, 0.5), 5), axis=-1))
 
+    def scaled(values: Array) -> Array:
+        return nan_unless(~jnp.isnan(values), factors * jnp.nan_to_num(values))
 
-def first_guess(x: Array, cases: Cases, noise_share: float = 0.0) -> tuple[Guess, Spread]:
-    """Its scale is that of the whole curve, so that sharp features are fitted before it shrinks.
-
-    Args:
-        noise_share: how much of the noise about the running median the scale must keep.
-    """
-    y = jnp.where(cases.present, cases.y, jnp.nan)
-    curve, middle = jnp.where(cases.present, _running_median(x, cases), jnp.nan), _quantile(y, 0.5)
-    misses = abs(y - curve)
+    misses = scaled(abs(y - curve))
     noise, typical = _quantile(jnp.stack([misses, abs(y - middle)]), 1 - BREAKDOWN)
     size = jnp.nanmean(abs(curve - middle)) + noise
     for otherwise in (jnp.nanmean(misses), abs(middle), 1):
         size = jnp.where(size > 0, size, otherwise)
-    least = 1e-4 * jnp.where(typical > 0, typical, size) + 8 * epsilon(y) * abs(middle)
-    least += noise_share * jnp.nanmean(jnp.minimum(misses, 100 * size))
-    return Guess(jnp.where(cases.present, curve, middle), size + least), Spread(size, least)
+    # Of the noisier stretches. Sharp features inflate the first measure, and outliers the second.
+    local = jnp.stack([_running(misses, 0.5), _running(scaled(_kinks(x, y)), 0.6)])
+    least = 0.6 * jnp.nan_to_num(_quantile(local, 0.85)).min()
+    # Data without noise have rounding errors, which the rounds must not take for progress.
+    size += 1e3 * epsilon(y) * abs(middle)
+    least += 1e-4 * jnp.where(typical > 0, typical, size) + 8 * epsilon(y) * abs(middle)
+    curve = jnp.zeros_like(y).at[order].set(jnp.where(present, curve, middle), unique_indices=True)
+    return Spread(*frozen((curve, size)), least)
 
 
-def rescale(
-    cases: Cases, guess: Guess, spread: Spread, found: Found, residual: Array
-) -> tuple[Array, Array]:
+def rescale(cases: Cases, guess: Guess, found: Found, residual: Array) -> tuple[Array, Array]:
     """A step towards the M-estimate of scale, and the size of that step and the curve's."""
+    spread = cases.spread
     shrinkage = jnp.sqrt(jnp.maximum(cases.n - found.df, 1) / cases.n)
     far = 1 - closeness(residual, SCALE_CUTOFF * shrinkage * guess.scale) ** 3
     ratio = jnp.where(cases.present, far, 0).sum() / (BREAKDOWN * cases.n)
     scale = jnp.maximum(guess.scale * jnp.maximum(ratio, 0.5), spread.least)
     change = cases.largest(found.fitted - guess.fitted) + abs(scale - guess.scale)
-    return scale, change / (spread.size + 100 * spread.least)
+    return scale, change / (spread.size + guess.scale)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspline.bases.tensor import Lookups, row_products
+from jaxspline.bases.lookups import Lookups, row_products
 from jaxspline.polynomial.sums import sum_chunks, sum_per_piece
 from jaxspline.support.arrays import epsilon, matmul, pinned, with_value
 

@@ -116,11 +116,16 @@ def _relax(shortfall: Callable[[Array], Array], push: Array) -> Array:
     def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         guess, _, count = state
         miss = push - shortfall(guess)
-        return guess + miss, abs(miss).max(), count + 1
+        return (
+            guess + jnp.where(count < MAX_ROUNDS // 10, miss, miss / 2),
+            abs(miss).max(),
+            count + 1,
+        )
 
     def unfinished(state: tuple[Array, Array, Array]) -> Array:
         guess, miss, count = state
         return (miss > epsilon(miss) ** 0.65 * abs(guess).max()) & (count < MAX_ROUNDS)
 
     start = (push, abs(push).max(), jnp.int32(0))
-    return lax.while_loop(unfinished, improve, varying_like(start))[0]
+    solution, miss, _ = lax.while_loop(unfinished, improve, varying_like(start))
+    return jnp.where(miss <= 1e-2 * abs(solution).max(), solution, jnp.nan)

@@ -14,8 +14,8 @@ from jax import Array
 from jax.scipy.linalg import block_diag
 
 from jaxspline.bases.basis import Basis
+from jaxspline.bases.lookups import by_term
 from jaxspline.bases.penalties import Penalty
-from jaxspline.bases.tensor import by_term
 from jaxspline.solvers import dense
 from jaxspline.solvers.penalized import penalized_columns
 from jaxspline.support.arrays import epsilon, frozen, known_value, matmul

@@ -60,10 +60,23 @@ def _generators(basis: Basis, order: int) -> Array:
     return dense.inverse(jnp.concatenate([rows[:1], rows[2:-2], rows[-1:]]))
 
 
-def impose(basis: Basis, shape: str, system: System, penalty: Array, log_lam: Array) -> Shaped:
+def holds(basis: Basis, shape: str, coef: Array, level: Array) -> Array:
+    """Whether the curve with these coefficients, on this level, has the shape already."""
+    order, sign = SHAPES[shape]
+    amounts = matmul(
+        dense.inverse(sign * _generators(basis, order)), coef + level * float(not order)
+    )
+    return (amounts[order:] >= 0).all()
+
+
+def impose(
+    basis: Basis, shape: str, system: System, penalty: Array, log_lam: Array, level: Array
+) -> Shaped:
     """`penalty` is the root of the system's, on the basis's own coefficients."""
     order, sign = SHAPES[shape]
     mix, digits = sign * _generators(basis, order), -math.log(epsilon(log_lam))
+    level = level * float(not order)  # the other shapes do not depend on it
+    response = system.response + level * system.triangle.sum(axis=1)
     # The null space has no columns of its own here, so rounding limits lam at both ends.
     floor = (
         system.log_balance
@@ -75,7 +88,7 @@ def impose(basis: Basis, shape: str, system: System, penalty: Array, log_lam: Ar
     free = jnp.arange(basis.size) < min(order, system.idle.size)
     stiff = jnp.where(free[None, :], 0, stiff)
 
-    data = jnp.concatenate([matmul(system.triangle, mix), system.response[:, None]], axis=1)
+    data = jnp.concatenate([matmul(system.triangle, mix), response[:, None]], axis=1)
     # With too few distinct x for the null space, the least slopes are taken.
     tiny = jnp.where(system.idle.any(), jnp.exp((system.log_weight - 0.75 * digits) / 2), 0)
     least = tiny * jnp.diff(mix, axis=0)
@@ -87,7 +100,7 @@ def impose(basis: Basis, shape: str, system: System, penalty: Array, log_lam: Ar
     # On this face the problem is unconstrained, and its normal equations give the derivatives.
     directions = jnp.concatenate([whitener, amounts[:, None]], axis=1)
     coef, bends = matmul(mix, directions), matmul(stiff, directions)
-    local = system.live.combine(coef).at[:, 0, -1].add(-system.mean_y)
+    local = system.live.combine(coef).at[:, 0, -1].add(-system.mean_y - level)
     form = einsum("pai,pab,pbj->ij", local, system.sums.gram, local) + matmul(bends.T, bends)
     slope = variation(einsum("pa,pai->i", system.sums.cross, local) - form[-1])[:-1]
     root = dense.near_identity(variation(form[:-1, :-1]))[0]
@@ -95,7 +108,7 @@ def impose(basis: Basis, shape: str, system: System, penalty: Array, log_lam: Ar
     coef = coef[:, -1] + matmul(root, step)
     if order == 1:  # in spite of rounding
         coef = with_value(sign * lax.cummax(sign * frozen(coef)), coef)
-    return Shaped(coef, root, converged)
+    return Shaped(coef - level, root, converged)
 
 
 class _Face(NamedTuple):

@@ -1,7 +1,7 @@
 """Read users' values, keeping every digit of those that are still on the host."""
 
 import datetime
-from collections.abc import Mapping
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import jax
@@ -59,8 +59,10 @@ def read(values: ArrayLike, name: str, *, dates: bool = False) -> Values:
 
 def read_columns(table: ArrayLike, name: str) -> tuple[list[Values], tuple[str, ...] | None]:
     """The columns on the last axis, and their names if it is a table. Each keeps its own kind."""
-    if isinstance(table, Mapping) or (hasattr(table, "columns") and hasattr(table, "items")):
-        columns = [read(own, f"column {key!r} of {name}", dates=True) for key, own in table.items()]
+    if type(table) is dict:  # JAX sorts its keys, so under jit the columns would change places
+        raise TypeError(f"{name} must be an array or a DataFrame. A dict's order is not kept.")
+    if isinstance(table, OrderedDict) or (hasattr(table, "columns") and hasattr(table, "items")):
+        columns = [_read_column(own, f"column {key!r} of {name}") for key, own in table.items()]
         names = tuple(table) if all(isinstance(key, str) for key in table) else None
         if len({column.shape for column in columns}) > 1:
             found = [column.shape for column in columns]
@@ -74,6 +76,13 @@ def read_columns(table: ArrayLike, name: str) -> tuple[list[Values], tuple[str, 
     if not columns:
         raise ValueError(f"{name} must have its columns on the last axis, found none.")
     return columns, names
+
+
+def _read_column(values: ArrayLike, name: str) -> Values:
+    try:
+        return read(values, name, dates=True)
+    except TypeError as error:
+        raise TypeError(f"{error} Number any categories, as column.cat.codes does.") from None
 
 
 def _read_host(values: ArrayLike, name: str) -> Host:

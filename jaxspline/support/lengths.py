@@ -53,7 +53,7 @@ def padded(columns: Tree, *others: Any, least: int = 0) -> Tree:
             return leaf
         room = np.full(roomy, np.nan, leaf.dtype)
         room[:length] = leaf
-        return room if isinstance(leaf, np.ndarray) else jax.device_put(room)
+        return _placed_like(room, leaf)
 
     return jax.tree.map(pad, columns)
 
@@ -63,13 +63,19 @@ def trimmed(array: Any, length: int, axis: int = 0) -> Any:
     if array.shape[axis] == length:
         return array
     index = (slice(None),) * (axis % array.ndim) + (slice(length),)
-    return jax.device_put(np.asarray(array)[index]) if near_host(array) else array[index]
+    return _placed_like(np.asarray(array)[index], array) if near_host(array) else array[index]
 
 
 def at_round_length(function: Callable[..., Tree], subject: Any, *queries: Any) -> Tree:
     """`function(subject, *queries)`, whose results have the queries on their first axis."""
-    shape = queries[0].shape
-    if subject.batch_shape or len(shape) != 1:
-        return function(subject, *queries)
-    results = function(subject, *padded(queries, subject))
-    return jax.tree.map(lambda result: trimmed(result, shape[0]), results)
+    roomy = queries if subject.batch_shape else padded(queries, subject)
+    results = function(subject, *roomy)
+    if roomy is queries:
+        return results
+    return jax.tree.map(lambda result: trimmed(result, queries[0].shape[0]), results)
+
+
+def _placed_like(values: np.ndarray, model: Any) -> Any:
+    if isinstance(model, np.ndarray):
+        return values
+    return jax.device_put(values, model.sharding if model.committed else None)

@@ -89,15 +89,16 @@ _MESSAGES = {
     ),
     Status.TOO_FEW_X: "x has fewer distinct values than the penalty leaves functions free.",
     Status.NOT_CONVERGED: (
-        "the fit did not converge. With counts or proportions the usual cause is separation: the "
-        "curve can part the zeros from the rest, and so grows without bound. Try a larger lam."
+        "the fit did not converge. Try another lam, or float64. With a family the usual cause is "
+        "separation: the curve can part the zeros from the rest, and so grows without bound."
     ),
     Status.BAD_COUNTS: (
         'y is out of range. With family="poisson" it must not be negative, and with '
         'family="binomial" it must lie from 0 to trials, which is 1 by default.'
     ),
     Status.NO_EVENTS: (
-        "all counts are zero, or all trials have the same outcome, so the curve is infinite."
+        "all counts are zero, or all trials have the same outcome, so the curve is infinite. "
+        "If failures are merely very rare, count them in place of the successes."
     ),
     Status.BAD_LEVEL: "the q of js.Quantile or the p of js.Asymmetric is not between 0 and 1.",
     Status.KNOTS_FORBID_SHAPE: (

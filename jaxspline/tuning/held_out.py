@@ -13,7 +13,6 @@ from jaxspline.fitting.data import Columns, Data, Sample, row_faults, usable_row
 from jaxspline.support.batching import Shape
 from jaxspline.support.checks import whole_number
 from jaxspline.support.host import Host, Values, cast
-from jaxspline.support.lengths import padded
 from jaxspline.support.origin import Origin, Points
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.sorting import device_order, host_order, stable_order
@@ -117,7 +116,7 @@ def read_validation(
                 f"weights_val), found a sequence of {len(validation)} items."
             )
         x, y, weights = (*validation, None)[:3]
-        x, y, weights = columns = padded(Columns.read(x, y, weights, "_val"), data)
+        x, y, weights = columns = Columns.read(x, y, weights, "_val")
         dtype = columns.precision(data.y)
         weights = None if weights is None else cast(weights, dtype)
         return ValidationSet(locate(x, dtype), data.level.locate(y, dtype), weights)

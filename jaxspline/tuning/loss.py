@@ -21,7 +21,7 @@ from jaxspline.support.host import ArrayLike
 from jaxspline.support.lengths import padded
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status, first_fault
-from jaxspline.tuning.held_out import HeldOut, Validation, read_validation
+from jaxspline.tuning.held_out import HeldOut, Validation, ValidationSet, read_validation
 from jaxspline.tuning.models import Model, Trial, TunedBasis, TunedSmoothing
 
 Loss = Callable[[Array, Array], Array]
@@ -94,7 +94,8 @@ class Task(Pytree):
         if loss is not None and not callable(loss):
             raise TypeError(f"loss must be a function of (prediction, y), found {loss!r}.")
         columns = Columns.read(x, y, weights)
-        if key is None:  # random folds depend on the length
+        # Random folds depend on the length, and a loss may hold a value for each point.
+        if key is None and loss is None:
             columns = padded(columns, lam, basis, validation)
         model: Model
         if basis is None:
@@ -122,6 +123,8 @@ class Task(Pytree):
         held_out = read_validation(
             validation, columns.x, data, model.points, key, isinstance(model, TunedSmoothing)
         )
+        if loss is None and isinstance(held_out, ValidationSet):
+            held_out = padded(held_out, model, data, smoothness)
         batch_shape(
             data=columns.batch_shape,
             basis=model.batch_shape,

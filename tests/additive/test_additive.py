@@ -48,6 +48,7 @@ def test_terms_of_each_kind_equal_a_dense_computation(pick):
     penalty = block_diag(0, centring[0].T @ scipy_penalty(KNOTS) @ centring[0], np.zeros((3, 3)))
     exact, tolerance = dense_fit(design, penalty, y, W, 0.01), pick(1e-8, 2e-4)
     close(fit(table[["group", "a", "day"]]), design @ exact.coef, tolerance)
+    close(fit(table.assign(note="unused").iloc[5]), design[5] @ exact.coef, tolerance)
     close(fit.se(table), exact.se(design), tolerance)
     close([fit.df, fit.sigma, fit.intercept], [exact.df, exact.sigma, exact.coef[0]], tolerance)
     for term, name, own in zip(fit.terms, table, np.split(np.arange(1, 13), [9, 10]), strict=True):
@@ -56,6 +57,8 @@ def test_terms_of_each_kind_equal_a_dense_computation(pick):
         close(term.se(table[name]), exact.se(rows), tolerance)
     close([term.df for term in fit.terms], [exact.df - 4, 1, 2], tolerance)
     assert np.isnan(fit(table[:3].assign(group=[7, 3, 2]))).tolist() == [True, True, False]
+    for unknown in (fit.terms[2], fit.terms[2].se):
+        assert np.isnan(unknown([7, 3, 16, 9])).tolist() == [True, True, True, False]
     with pytest.raises(ValueError, match="not a level"):
         js.additive_model(table.assign(group=group + 1), y, terms, lam=0.01, weights=W)
 
@@ -63,7 +66,7 @@ def test_terms_of_each_kind_equal_a_dense_computation(pick):
 def test_a_surface_equals_the_kronecker_computation(pick):
     points, y = X[:, :2] * [1, 3], Y * X[:, 1]
     basis, first, second = (
-        js.TensorBasis(BASIS, js.BSplineBasis(OTHER)),
+        js.TensorBasis(js.BSplineBasis(KNOTS), js.BSplineBasis(OTHER)),
         scipy_basis(KNOTS),
         scipy_basis(OTHER),
     )
@@ -103,6 +106,12 @@ def test_a_grid_is_its_scattered_points_and_its_lam_minimise_reml(float64):
     close(scattered(1)(points), grid(points), 1e-10)
     for factors in ([0.98, 1], [1.02, 1], [1, 0.98], [1, 1.02]):
         assert scattered(factors).reml > grid.reml
+
+
+def test_an_absent_slice_does_not_move_a_grids_knots():
+    a, y = np.r_[np.linspace(0, 1, 14), 5], Y.reshape(15, 20)
+    fit = js.grid_spline((a, np.arange(20)), np.where(a[:, None] < 5, y, np.nan), lam=1)
+    assert fit.spline.basis.axes[0].knots[-1] == 1
 
 
 def test_one_term_is_the_penalized_spline(float64):
@@ -165,6 +174,7 @@ def test_gradients_pass_through_the_choice_of_several_lam(float64):
     [
         ({"X": X.T}, ValueError, "Transpose X"),
         ({"X": X[:, 0]}, ValueError, r"X\[:, None\]"),
+        ({"X": {"z": X[:, 0], "a": X[:, 1]}}, TypeError, "order is not kept"),
         ({"y": Y[:, None]}, ValueError, "a column"),
         ({"X": pd.DataFrame({"a": X[:, 0], "city": "Oslo"})}, TypeError, "'city' of X .* text"),
         ({"bases": [None, None]}, ValueError, "covers 2 columns"),

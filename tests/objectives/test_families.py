@@ -6,6 +6,8 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 import jaxspline as js
+from jaxspline.fitting.data import Columns
+from jaxspline.fitting.response import per_exposure
 from tests.helpers import (
     AT,
     KNOTS,
@@ -80,6 +82,16 @@ def test_hopeless_data_get_a_status_and_harm_nothing():
     assert np.isnan(fit(AT)[1:]).all()
     assert np.isfinite(gradient)
     assert gradient != 0
+
+
+def test_a_bad_row_does_not_reach_the_gradient_of_a_shared_offset():
+    y = np.stack([COUNTS, np.where(X < 0.5, np.inf, np.nan)])
+
+    def rates(offset):
+        columns = per_exposure(Columns.read(X, y, None), "poisson", offset, None)
+        return (columns.y[0] + columns.weights[0]).sum()
+
+    close(jax.grad(rates)(OFFSET), np.exp(OFFSET) - COUNTS * np.exp(-OFFSET), 1e-6)
 
 
 def test_gradients_pass_through_the_rounds_and_the_choice_of_lam(float64):

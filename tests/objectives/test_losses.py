@@ -92,6 +92,22 @@ def test_quantiles_split_the_points_in_any_units_despite_outliers():
         js.Quantile(90)
 
 
+def test_quantiles_of_lines_and_counts_and_noise_that_varies():
+    def curves(y):
+        return js.smoothing_spline(X, y, loss=js.Quantile([0.1, 0.5, 0.9, 0.999]))
+
+    close(curves(3 * X + 1)(X), np.tile(3 * X + 1, (4, 1)), 1e-4)
+    counts = np.random.default_rng(1).poisson(np.exp(np.sin(6 * X)))
+    for y in (counts, np.maximum(X - 0.6, 0) * (1 + Y - np.sin(6 * X)), np.exp(10 * X + Y)):
+        assert (np.asarray(curves(y).df) < 50).all()
+
+
+def test_an_extreme_quantile_of_many_points():
+    x, y, _ = sample(10_000, noise=1)
+    curve = np.asarray(js.penalized_spline(x, y, loss=js.Quantile(0.002))(x))
+    assert (y < curve - 0.01).sum() <= 20 <= (y < curve + 0.01).sum()
+
+
 @pytest.mark.parametrize("loss", [lambda q: "robust", js.Quantile], ids=["robust", "quantile"])
 def test_gradients(loss, float64):
     def curve(y, weights, q):

@@ -36,6 +36,14 @@ def test_shaped_fits_equal_a_general_solver(shape, order, columns, pick):
                 close(fit.df, (best.active_mask == 0).sum(), 1e-3)
 
 
+def test_a_shape_that_does_not_bind_changes_nothing_on_any_offset():
+    def slope(y, **options):
+        return js.penalized_spline(X, y, js.BSplineBasis(KNOTS), lam=1, weights=W, **options)(AT, 1)
+
+    close(slope(1e7 + Y, shape="nonnegative"), slope(Y), 1e-5)
+    close(slope(Y - 1e3, shape="nonnegative"), 0 * AT, 1e-2, 1)
+
+
 def test_a_shape_goes_with_a_family_and_a_natural_basis():
     y = np.random.default_rng(5).random(200) < 0.5 + 0.4 * np.sin(4 * X)
     fit = js.penalized_spline(X, y, js.NaturalBasis(KNOTS), family="binomial", shape="decreasing")

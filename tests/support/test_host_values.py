@@ -218,6 +218,13 @@ def test_series_of_many_lengths_compile_once(compilations):
     assert not compilations
 
 
+def test_padding_keeps_broadcasting_and_devices():
+    fit, device = js.smoothing_spline(STEPS, Y), jax.devices()[1]
+    assert fit.leverage([0.5], [1, 2, 3]).shape == (3,)
+    elsewhere = js.smoothing_spline(STEPS, jax.device_put(Y, device))
+    assert elsewhere(STEPS).devices() == {device}
+
+
 def test_sizes_that_cannot_work_are_refused_at_once():
     x = np.arange(100_000.0)
     huge = js.BSplineBasis(x)

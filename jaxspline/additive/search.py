@@ -15,7 +15,7 @@ from jaxspline.solvers.terms import Expansion, TermSolver
 from jaxspline.support.arrays import divide, epsilon, matmul
 from jaxspline.support.devices import varying_like
 
-MAX_STEPS = 200
+FULL_STEPS = 40
 # The longest step, and that of a term that is all but a line and on its way there.
 STRIDE, LEAP = 3.0, 10.0
 
@@ -38,7 +38,7 @@ def _score(criterion: str, summary: Summary, sizes: Sizes, known: Array) -> Arra
     return criteria.reml(summary, sizes)
 
 
-def _leverage_on_determinant(criterion: str, known: Array) -> Array:
+def _determinant_weights(criterion: str, known: Array) -> Array:
     """Each lam sees a known variance of its own, which weighs the determinant's slope in it."""
     return known / known.mean() if criterion == "laplace" else jnp.ones_like(known)
 
@@ -58,6 +58,8 @@ class _Point(NamedTuple):
     score: Array
     step: Array
     fit: Expansion
+    # The largest, among the lam that are free to move.
+    slope: Array
 
 
 def minimise(criterion: str, solver: TermSolver, known: Array, start: Array) -> Choice:
@@ -65,7 +67,7 @@ def minimise(criterion: str, solver: TermSolver, known: Array, start: Array) -> 
     sizes, tiny = solver.sizes, epsilon(start)
     (lo, hi), acts = solver.log_range(), jnp.isfinite(solver.halving()).any(axis=1)
     lo, hi = lo + 0.4 * math.log(tiny), hi - 0.55 * math.log(tiny)
-    share = _leverage_on_determinant(criterion, known)
+    share = _determinant_weights(criterion, known)
     # With no more observations than that, every lam has the same score.
     moot = ~acts | (sizes.n <= sizes.least_df + 1)
 
@@ -83,7 +85,13 @@ def minimise(criterion: str, solver: TermSolver, known: Array, start: Array) -> 
         held = moot | ((log_lam <= lo) & (slope > 0)) | ((log_lam >= hi) & (slope < 0))
         step = _newton_step(slope, curvature, held, fit.penalized_df)
         step = jnp.clip(log_lam + step, lo, hi) - log_lam
-        return _Point(log_lam, _score(criterion, fit.centre, sizes, known), step, fit)
+        return _Point(
+            log_lam,
+            _score(criterion, fit.centre, sizes, known),
+            step,
+            fit,
+            jnp.where(held, 0, abs(slope)).max(),
+        )
 
     def improve(state: tuple[_Point, Array]) -> tuple[_Point, Array]:
         best, count = state
@@ -96,25 +104,27 @@ def minimise(criterion: str, solver: TermSolver, known: Array, start: Array) -> 
         )
         noise = 16 * tiny * (abs(best.score) + sizes.n + len(solver.idle))
         better = (count == 0) | (rise <= noise)
-        # Scores within rounding of each other cannot stop a cycle, so steps shrink in the end.
-        trial = trial._replace(
-            step=trial.step * jnp.where(count > MAX_STEPS // 4, 0.5, 1).astype(lo.dtype)
-        )
+        # Where rounding blurs the scores the steps could go on for ever, so in the end they shrink.
+        reach = LEAP * 0.8 ** jnp.maximum(count - FULL_STEPS, 0).astype(lo.dtype)
+        trial = trial._replace(step=jnp.clip(trial.step, -reach, reach))
         shorter = best._replace(step=best.step / 3)
         return jax.tree.map(lambda a, b: jnp.where(better, a, b), trial, shorter), count + 1
 
     def unfinished(state: tuple[_Point, Array]) -> Array:
         best, count = state
-        return (count == 0) | ((abs(best.step).max() > tiny**0.28) & (count < MAX_STEPS))
+        return (count == 0) | (abs(best.step).max() > tiny**0.28)
 
     empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(solver.expand, start))
     first = _Point(
-        jnp.where(moot, hi, start), jnp.zeros_like(sizes.n), jnp.zeros_like(start), empty
+        jnp.where(moot, hi, start),
+        jnp.zeros_like(sizes.n),
+        jnp.zeros_like(start),
+        empty,
+        jnp.zeros_like(sizes.n),
     )
     best, count = lax.while_loop(unfinished, improve, varying_like((first, jnp.int32(0)), solver))
     log_lam = best.log_lam + best.step
-    # A lam that only wanders where its term has no say leaves the fit as good as converged.
-    converged = (count < MAX_STEPS) | ((abs(best.step) * best.fit.penalized_df).max() < 1e-2)
+    converged = (count <= FULL_STEPS) | (best.slope < 1)
     flat, interior = log_lam > hi - 1e-3, (log_lam > lo + 1e-3) & (log_lam <= hi - 1e-3)
     return Choice(jnp.where(flat, jnp.inf, log_lam), interior, converged, best.fit)
 
@@ -151,6 +161,6 @@ def with_derivatives(criterion: str, choice: Choice, solver: TermSolver, known: 
         if criterion != "laplace":
             return jax.grad(lambda log_lam: parts(log_lam)[0])(log_lam)
         of_score, of_determinant = jax.jacrev(parts)(log_lam)
-        return of_score + (_leverage_on_determinant(criterion, known) - 1) * of_determinant
+        return of_score + (_determinant_weights(criterion, known) - 1) * of_determinant
 
     return stationary(slope, choice.log_lam, choice.interior, (solver, known))
