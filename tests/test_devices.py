@@ -26,6 +26,10 @@ def on_basis(y):
     return js.penalized_spline(X, y, js.BSplineBasis(KNOTS), lam=1e-3)
 
 
+def counts(y):
+    return js.smoothing_spline(X, y * y, lam=1e-3, family="poisson")
+
+
 def sharded(values, kind):
     mesh = jax.make_mesh((4,), ("curves",), axis_types=(kind,))
     return jax.device_put(values, jax.NamedSharding(mesh, jax.P("curves")))
@@ -45,6 +49,8 @@ def run_without_communication(function, y):
         (smoother, "explicit"),
         (smoother, "shard_map"),
         (smoother, "vmap"),
+        (counts, "explicit"),
+        (counts, "shard_map"),
         (on_basis, "automatic"),
         (on_basis, "shard_map"),
     ],

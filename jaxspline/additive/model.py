@@ -16,7 +16,7 @@ from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.surface import Surface
 from jaxspline.bases.tensor import AdditiveBasis
 from jaxspline.fitting.data import Data, Sample, clean
-from jaxspline.fitting.fit import Outcome
+from jaxspline.fitting.outcome import Outcome
 from jaxspline.fitting.reweighting import reweight
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.objectives.objective import Found, Objective
@@ -91,10 +91,8 @@ def _fit(
     safe, x, sample, smoothness = frozen_unless(
         fault == 0, (basis._replace(axes=axes), x, sample, smoothness)
     )
-    design, modes = (
-        _design(safe._lookups(), x, sample, plan),
-        Modes.of(safe.axes, safe.groups, plan.penalty),
-    )
+    design = _design(safe._lookups(), x, sample, plan)
+    modes = Modes.of(safe.axes, safe.groups, plan.penalty)
     moments = design.moments(sample.y, sample.weights.astype(sample.y.dtype))
     root = Root.of(moments.gram)
     # The first term's functions add up to one.
@@ -170,7 +168,8 @@ class Model(NamedTuple):
         term = np.repeat(np.arange(len(sizes)), sizes)
         term_df = jnp.zeros_like(coef, shape=len(sizes)).at[term].add(mode_df).at[0].add(-1)
         # Nothing is known of a level that no observation has.
-        unknown = self._per_function(lambda axis: axis._only_at_knots) & (self.means == 0)
+        terms = by_term(self.basis.groups, self.basis.axes)
+        unknown = np.repeat([axes[0]._only_at_knots for axes in terms], sizes) & (self.means == 0)
         surface = Surface._assemble(
             basis=self.basis,
             working=nan_unless((status == 0) & ~unknown, coef),
@@ -182,10 +181,6 @@ class Model(NamedTuple):
         reported = jnp.where(smooth, reported, jnp.inf)
         outcome = Outcome(surface, posterior, summary, solver.sizes, sample, reported, status)
         return outcome, solver, log_lam
-
-    def _per_function(self, of_axis: Any) -> np.ndarray:
-        terms = by_term(self.basis.groups, self.basis.axes)
-        return np.repeat([of_axis(term[0]) for term in terms], self.basis._term_sizes())
 
     def regress(
         self, data: Data, smoothness: Smoothness, fault: Array, x: Array
@@ -199,9 +194,8 @@ class Model(NamedTuple):
         surface, df = outcome.curve, outcome.summary.df
         fitted = surface.level.add_to(self.design.values(jnp.nan_to_num(surface.working)))
         if smoothness.given:
-            return outcome, Found(
-                fitted, df, jnp.zeros_like(log_lam), lambda _: jnp.zeros_like(log_lam)
-            )
+            unneeded = jnp.zeros_like(log_lam)
+            return outcome, Found(fitted, df, unneeded, lambda _: unneeded)
 
         def at(log_lam: Array) -> tuple[Array, Array]:
             solution = solver.solve(log_lam)
@@ -213,9 +207,8 @@ class Model(NamedTuple):
         def drift(bend: Array) -> Array:
             variance = self.design.variance(posterior.covariance_root)
             pull = jnp.where(sample.present, variance * bend, 0)
-            return pull_back((self.design.moments(pull, sample.weights, gram=False).cross, 0 * df))[
-                0
-            ]
+            on_coef = self.design.moments(pull, sample.weights, gram=False).cross
+            return pull_back((on_coef, jnp.zeros_like(df)))[0]
 
         penalized_df = -pull_back((jnp.zeros_like(self.means), jnp.ones_like(df)))[0]
         return outcome, Found(fitted, df, penalized_df, drift)

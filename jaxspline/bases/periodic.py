@@ -1,5 +1,7 @@
 """The periodic B-spline basis."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -9,6 +11,15 @@ from jaxspline.bases.recursion import cox_de_boor, knot_windows
 from jaxspline.polynomial.spans import Frame
 from jaxspline.support.arrays import divide
 from jaxspline.support.host import ArrayLike
+
+
+def extend(knots: Any, degree: int, xp: Any = jnp) -> Any:
+    """The knots with `degree` more from the neighbouring periods at each end."""
+    spans = len(knots) - 1
+    place = np.arange(-degree, spans + degree + 1)
+    turn, index = np.divmod(place, spans)
+    moved = knots[index] + xp.asarray(turn, knots.dtype) * (knots[-1] - knots[0])
+    return xp.where(place == spans, knots[-1], moved)
 
 
 class PeriodicBasis(Basis):
@@ -29,12 +40,7 @@ class PeriodicBasis(Basis):
         return self.offsets.shape[-1] - 1
 
     def _extended(self) -> Array:
-        """The knots with `degree` more from the neighbouring periods at each end."""
-        knots = self.offsets
-        turn, index = np.divmod(np.arange(-self.degree, knots.size + self.degree), self.size)
-        turns = jnp.asarray(turn, knots.dtype)
-        extended = knots[index] + turns * (knots[-1] - knots[0])
-        return extended.at[self.degree + self.size].set(knots[-1])
+        return extend(self.offsets, self.degree)
 
     def _on_spans(self, span: Array, frame: Frame) -> Live:
         windows = knot_windows(self._extended(), span + 1, 2 * self.degree)

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.bspline import BSplineBasis
-from jaxspline.bases.periodic import PeriodicBasis
+from jaxspline.bases.periodic import PeriodicBasis, extend
 from jaxspline.support.origin import Origin
 
 
@@ -18,7 +18,7 @@ def to_bspline(basis: Basis, working: Any, level: Origin) -> Any:
     degree, coef = basis.degree, level.in_float64(working)
     if basis.periodic:
         coef = coef[..., np.arange(basis.size + degree) % basis.size]
-        return BSpline(_periodic_knots(knots, degree), coef, degree, "periodic", axis=-1)
+        return BSpline(extend(knots, degree, np), coef, degree, "periodic", axis=-1)
     # SciPy needs end spans with a width, so the functions that are zero everywhere go.
     first, last = (knots == knots[0]).sum() - 1, (knots < knots[-1]).sum()
     knots, coef = np.pad(knots[first : last + 1], degree, "edge"), coef[..., first : last + degree]
@@ -45,7 +45,7 @@ def from_bspline(bspline: Any) -> tuple[Basis, Any]:
         wraps = np.allclose(
             coef, own[..., np.arange(size) % own.shape[-1]], 0, 1e-9 * abs(coef).max()
         )
-        if not (wraps and np.allclose(t, _periodic_knots(knots, degree), 0, 1e-9 * np.ptp(t))):
+        if not (wraps and np.allclose(t, extend(knots, degree, np), 0, 1e-9 * np.ptp(t))):
             raise ValueError(
                 "bspline repeats, but its knots and coefficients do not, so it is not smooth where "
                 "the ends meet. Set its extrapolate to False to convert one period."
@@ -57,11 +57,6 @@ def from_bspline(bspline: Any) -> tuple[Basis, Any]:
     return BSplineBasis(
         knots, degree, extrapolate="polynomial" if bspline.extrapolate else "nan"
     ), coef
-
-
-def _periodic_knots(knots: Any, degree: int) -> Any:
-    turn, index = np.divmod(np.arange(-degree, len(knots) + degree), len(knots) - 1)
-    return knots[index] + turn * (knots[-1] - knots[0])
 
 
 def _clamp_left(t: Any, coef: Any, degree: int) -> None:

@@ -8,9 +8,10 @@ from jax import Array
 
 from jaxspline.bases.spline import assemble_spline
 from jaxspline.fitting.data import Data, binade
-from jaxspline.fitting.fit import Fit, Outcome
+from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.method import Posed
 from jaxspline.fitting.on_basis import OnBasis
+from jaxspline.fitting.outcome import Outcome
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.objectives.objective import Cases, Found, Objective
 from jaxspline.solvers.band import Band

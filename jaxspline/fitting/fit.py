@@ -2,22 +2,17 @@
 
 import statistics
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxspline.fitting import criteria
-from jaxspline.fitting.data import Sample
 from jaxspline.objectives.families import LINKS
 from jaxspline.polynomial.powers import per_unit
-from jaxspline.solvers.summary import Sizes, Summary
 from jaxspline.support.arrays import (
     common_precision,
-    divide,
-    epsilon,
     is_traced,
     nan_unless,
     out_of_reach,
@@ -189,47 +184,6 @@ def exponential(log_lam: Array) -> Any:
         if (np.isfinite(logs) & (abs(logs) > 87)).any():
             return np.exp(logs)
     return jnp.exp(log_lam)
-
-
-class Outcome(NamedTuple):
-    """One least-squares fit, with its numbers still in the solver's units."""
-
-    # NaN already, if it failed.
-    curve: Any
-    posterior: Posterior
-    summary: Summary
-    sizes: Sizes
-    sample: Sample
-    log_lam: Array
-    status: Array
-
-    def fit(self) -> Fit:
-        curve, posterior, summary, sizes, sample, log_lam, status = self
-        ok, units = status == Status.OK, sample.units
-        unit = units.y_scale * jnp.sqrt(units.weight_scale)
-        spare = summary.residual_df >= 16 * epsilon(unit) * sizes.n
-        noise = {
-            "sigma": unit * root(divide(summary.rss, summary.residual_df)),
-            "gcv": unit * criteria.gcv(summary, sizes) * unit,
-        }
-        reml = (
-            criteria.reml(summary, sizes)
-            + (sizes.n - sizes.least_df) * jnp.log(units.y_scale)
-            - sample.log_weight_sum() / 2
-        )
-        numbers: dict[str, Any] = {
-            **nan_unless(ok, {"log_lam": log_lam, "df": summary.df, "reml": reml}),
-            **nan_unless(ok & (spare | (sizes.n != sizes.most_df)), noise),
-        }
-        return Fit(
-            spline=curve,
-            posterior=posterior,
-            weight_scale=units.weight_scale,
-            count=sizes.n,
-            selection=None,
-            code=status.astype(unit.dtype),
-            **numbers,
-        )
 
 
 def raise_if_failed(status: Array, on_host: bool) -> None:

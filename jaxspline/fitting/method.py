@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxspline.fitting.data import Data, Sample
-from jaxspline.fitting.fit import Fit, Outcome
+from jaxspline.fitting.fit import Fit
+from jaxspline.fitting.outcome import Outcome
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.objectives.objective import Found, Objective
 from jaxspline.polynomial.pieces import evaluate

@@ -10,8 +10,8 @@ from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import Spline, assemble_spline, check_basis
 from jaxspline.fitting.data import Columns, Data, Sample, clean
-from jaxspline.fitting.fit import Outcome
 from jaxspline.fitting.method import Method, Posed
+from jaxspline.fitting.outcome import Outcome
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.polynomial.pieces import place
 from jaxspline.polynomial.powers import differentiate

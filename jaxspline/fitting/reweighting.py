@@ -9,8 +9,9 @@ from jax import Array
 
 from jaxspline.fitting.batches import map_curves
 from jaxspline.fitting.data import Data, Sample
-from jaxspline.fitting.fit import Fit, Outcome
+from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.method import Method
+from jaxspline.fitting.outcome import Outcome
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.objectives.objective import Cases, Found, Guess, Last, Objective
 from jaxspline.solvers.fixed_point import Round, Settled, settle

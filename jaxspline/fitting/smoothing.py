@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxspline.fitting.data import Columns, Data, Sample, clean
-from jaxspline.fitting.fit import Fit, Outcome
+from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.method import Method, Posed
 from jaxspline.fitting.options import fit_curves, read_objective
+from jaxspline.fitting.outcome import Outcome
 from jaxspline.fitting.parts import fit_in_parts
 from jaxspline.fitting.response import origin_for, per_exposure
 from jaxspline.fitting.sites import from_sites, gaps_after, sorted_by_x, x_unit

@@ -15,8 +15,9 @@ from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import assemble_spline
 from jaxspline.fitting.data import Columns, Data, Sample, clean
 from jaxspline.fitting.default_basis import bsplines_on
-from jaxspline.fitting.fit import Fit, Outcome, raise_if_failed
+from jaxspline.fitting.fit import Fit, raise_if_failed
 from jaxspline.fitting.on_basis import CoefficientPosterior, OnBasis
+from jaxspline.fitting.outcome import Outcome
 from jaxspline.polynomial.pieces import evaluate
 from jaxspline.solvers.adaptive import Estimate, Graded
 from jaxspline.solvers.on_basis import BasisSolver
