@@ -58,6 +58,7 @@ SEARCHES = {
 def times(work: Any, n: int, differentiable: bool) -> list[float]:
     """The time under vmap is for each of 16 curves."""
     x, y = noisy_sine(n)
+    x = 0.9 * x + np.linspace(0, 0.1, n)  # without ties in float32, for the interpolant
     one, batch = partial(work, x), y + np.random.default_rng(0).normal(size=(CURVES, n)) / 10
     calls = [(one, y, 1), (jax.jit(one), y, 1), (jax.jit(jax.vmap(one)), batch, CURVES)]
     calls += [(jax.jit(jax.grad(lambda y: one(y).sum())), y, 1)] * differentiable

@@ -3,30 +3,22 @@
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import jaxspline as js
 from tests.helpers import close
 
 
-def powers(*exponents):
-    return st.sampled_from([10.0**exponent for exponent in exponents])
-
-
-@st.composite
-def awkward(draw):
+def awkward(seed):
     """Rows on a unit scale, with ties, holes and absent ones, and the units to give them in."""
-    random = np.random.default_rng(draw(st.integers(0, 10**6)))
-    n = draw(st.sampled_from([1, 2, 3, 4, 6, 12, 40, 90]))
-    x = random.integers(0, draw(st.sampled_from([2, 5, 1024])), n) / 1024
-    x += draw(st.sampled_from([0, 8])) * (x > np.median(x))
-    unit = (x - x.min()) / (np.ptp(x) or 1)
-    y = np.sin(3 * unit) + draw(st.sampled_from([0, 0.01, 1])) * random.normal(size=n)
-    y[random.random(n) < draw(st.sampled_from([0, 0, 0.3]))] = np.nan
-    weights = draw(powers(0, 0, 2)) ** random.uniform(-1, 1, n)
-    units = draw(powers(-12, 0, 12)), draw(powers(-15, 0, 15)), draw(powers(-12, 0, 12))
-    return unit, y, weights, units
+    random = np.random.default_rng(seed)
+    n = random.choice([1, 2, 3, 4, 6, 12, 40, 90])
+    x = random.integers(0, random.choice([2, 5, 1024]), n) / 1024
+    x += random.choice([0, 8]) * (x > np.median(x))
+    x = (x - x.min()) / (np.ptp(x) or 1)
+    y = np.sin(3 * x) + random.choice([0, 0.01, 1]) * random.normal(size=n)
+    y[random.random(n) < random.choice([0, 0, 0.3])] = np.nan
+    weights = random.choice([1, 1, 100]) ** random.uniform(-1, 1, n)
+    return x, y, weights, 10.0 ** (random.integers(-1, 2, 3) * [12, 15, 12])
 
 
 def counts(y):
@@ -47,10 +39,13 @@ FITTERS = {
 
 
 @pytest.mark.parametrize("name", FITTERS)
-@settings(max_examples=60, deadline=None, derandomize=True, database=None, phases=["generate"])
-@given(data=awkward())
-def test_the_fitted_values_satisfy_the_conditions_for_a_minimum(name, data):
-    x, y, weights, (x_unit, y_unit, weight_unit) = data
+def test_the_fitted_values_satisfy_the_conditions_for_a_minimum(name):
+    for seed in [*range(100), 367, 607]:  # the last two swing
+        check(name, seed)
+
+
+def check(name, seed):
+    x, y, weights, (x_unit, y_unit, weight_unit) = awkward(seed)
     if name == "poisson":
         y, y_unit, weight_unit = counts(y), 1, 1
     arguments, used = (x_unit * x, y_unit * y, weight_unit * weights), ~np.isnan(y)
@@ -65,8 +60,8 @@ def test_the_fitted_values_satisfy_the_conditions_for_a_minimum(name, data):
     x, y, weights = x[used], y[used], weights[used]
     if not fit.ok:
         assert np.isnan(values).all()
-        assert name == "poisson"
-        assert (y == 0).any()
+        swings = name == "regression" and fit.status == js.Status.SWINGS_TOO_WIDE
+        assert swings or (name == "poisson" and (y == 0).any())
         return
     assert fit.n == used.sum()
     assert 1 - 1e-3 < fit.df < used.sum() + 1e-2

@@ -117,6 +117,9 @@ class OnBasis(Method):
         if self.shape:
             coef, summary, converged = self._shaped(posed, solver, log_lam, coef, summary)
             status = first_fault((status != 0, status), (~converged, Status.NOT_CONVERGED))
+        if smoothness.given:  # no criterion chooses such a curve
+            swamped = solver.is_swamped(coef, summary.rss)
+            status = first_fault((status != 0, status), (swamped, Status.SWINGS_TOO_WIDE))
         coef *= sample.units.y_scale
         status = smoothness.final_status(status, solver.sizes, jnp.isfinite(coef).all())
         coef, covariance_root = nan_unless(status == 0, (coef, covariance_root))

@@ -15,7 +15,7 @@ from jaxspline.solvers.penalized import Solution, System, build_system, solve
 from jaxspline.solvers.spectral import NEGLIGIBLE, Decomposition, decompose
 from jaxspline.solvers.summary import ROUNDING, Sizes, Summary, Survey
 from jaxspline.solvers.variance import Variance
-from jaxspline.support.arrays import epsilon, frozen
+from jaxspline.support.arrays import epsilon, frozen, only_if
 from jaxspline.support.batching import first_row
 
 
@@ -109,6 +109,19 @@ class BasisSolver(NamedTuple):
         fit = live.combine(coef), Variance.of(live.combine(covariance_root))
         rss, df = data.total(add_up, centres.frame, fit)
         return Summary(rss, best.rss + best.penalty - rss, df, self.system.n - df, best.log_det)
+
+    def is_swamped(self, coef: Array, rss: Array) -> Array:
+        """Whether the curve swings so wide that rounding leaves it far from what `rss` says."""
+        (data, centres, live, sums, _), coef, rss = frozen((self.layout, coef, rss))
+
+        def add_up(curve: Array, piece: Array, t: Array, y: Array, w: Array) -> Array:
+            return (w * (y - horner_by_piece(curve, piece, t)) ** 2).sum()
+
+        def measured() -> Array:
+            return data.total(add_up, centres.frame, live.combine(coef))
+
+        wide = abs(coef).max() > 0.1 * epsilon(coef) ** -0.5
+        return only_if(wide, measured, rss) > 1.05 * rss + 1e-4 * sums.gram[..., 0, 0].sum()
 
     def leave_one_out(self, log_lam: Array) -> Array:
         data, centres, live, *_ = self.layout

@@ -205,11 +205,13 @@ class TermSolver(NamedTuple):
         held = matmul(scaled, scaled.T)
         # One less the diagonal would cancel for a stiff mode. That of (covariance @ gram) does not.
         own = (matmul(matmul(self.design.T, self.design), whitener) * whitener).sum(axis=1)
-        own = jnp.where(jnp.diagonal(held) < 0.9, 1 - jnp.diagonal(held), jnp.maximum(own, 0))
+        plain, noise = jnp.maximum(1 - jnp.diagonal(held), 0), epsilon(own) ** 0.5
+        own = jnp.where((plain < 0.1) & (abs(own - plain) < noise), jnp.maximum(own, 0), plain)
         smoother = jnp.where(
             jnp.eye(len(own), dtype=bool), jnp.where(penalized, own, 0)[None, :], -held
         )
-        df = self.sizes.least_df + jnp.trace(smoother)
+        # Close to interpolation the ridge would count as data.
+        df = jnp.minimum(self.sizes.least_df + jnp.trace(smoother), self.n)
         misfit, bends = self.response - matmul(self.design, unknowns), roots * unknowns
         log_det = (
             2 * jnp.log(abs(jnp.diagonal(triangle)[:-1]) / jnp.where(penalized, roots, 1)).sum()

@@ -32,6 +32,7 @@ class Status(enum.IntEnum):
     BAD_LEVEL = 20
     KNOTS_FORBID_SHAPE = 21
     UNKNOWN_CATEGORY = 22
+    SWINGS_TOO_WIDE = 23
 
     @property
     def message(self) -> str:
@@ -106,6 +107,10 @@ _MESSAGES = {
         "degree + 1 times, or degree times for a convex or concave curve."
     ),
     Status.UNKNOWN_CATEGORY: "a categorical column of X holds a value that is not a level.",
+    Status.SWINGS_TOO_WIDE: (
+        "the curve swings so far between clusters of x that rounding swamps its values at the "
+        "data. Use a penalty, fewer functions or float64."
+    ),
     Status.BAD_SLOPES: "slopes must be finite.",
     Status.BAD_LOSS: (
         "loss, or objective, was not finite. A loss must be defined for every prediction, negative "
