@@ -84,7 +84,14 @@ def chosen(n: int, criterion: str) -> Case:
     return Case(partial(js.smoothing_spline, x, y, lam=criterion), peers, _values)
 
 
+def many_lengths() -> Case:
+    """Nearly all of it is compilation, so the first call is the figure."""
+    series = [noisy_sine(n) for n in range(10, 2001, 10)]
+    return Case(lambda: [js.smoothing_spline(x, y)(x) for x, y in series])
+
+
 CASES = {
+    "loop over 200 series of different lengths": many_lengths,
     "smooth 1e5 points, fixed lam": partial(fixed, 10**5),
     "smooth 1e6 points, fixed lam": partial(fixed, 10**6),
     "smooth 1e6 unsorted points, fixed lam": partial(fixed, 10**6, False),

@@ -210,11 +210,10 @@ def _quantiles(ordered: Any, counts: Count, xp: Any) -> Any:
         return at(search(rank, index))
 
     plain = interpolate((~xp.isnan(ordered)).sum(axis=-1, keepdims=True, dtype=np.int32), at)
-    knots = xp.where(
-        ((xp.diff(plain) > 0) | (np.diff(steps) == 0)).all(axis=-1, keepdims=True),
-        plain,
-        interpolate(rank[..., -1:] + 1, at_distinct),
-    )
+    apart = ((xp.diff(plain) > 0) | (np.diff(steps) == 0)).all(axis=-1, keepdims=True)
+    if xp is np and apart.all():  # as usual, and the rest takes most of a small fit's time
+        return plain
+    knots = xp.where(apart, plain, interpolate(rank[..., -1:] + 1, at_distinct))
     lo, hi = widen(knots[..., :1], knots[..., -1:], xp)
     even = lo + (hi - lo) * (steps / (count - 1)).astype(ordered.dtype)
     return xp.where(rank[..., -1:] > 0, knots, even)

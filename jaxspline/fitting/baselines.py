@@ -65,9 +65,8 @@ class Baselines(OnBasis):
         (smoothness, objective), basis = settings, self.basis
         _, sample, log_unit, status = self.pose(data, smoothness, smoothness.lam_status())
         band = Band.of(basis._lookup(), sample.x, self.penalty.for_fit(basis)[0])
-        lightest = sample.weights.astype(log_unit.dtype) * jnp.minimum(
-            objective.level, 1 - objective.level
-        )
+        least = jnp.minimum(objective.level, 1 - objective.level)
+        lightest = least * sample.weights.astype(least.dtype)
         exact = band.is_exact(lightest, jnp.exp(smoothness.given_to_solver(log_unit)))
         return Shortcut(exact & (status == 0), lambda: self._replace(band=band))
 
@@ -81,10 +80,9 @@ class Baselines(OnBasis):
         status = first_fault((~(change < epsilon(df) ** 0.45), Status.NOT_CONVERGED))
         sample, log_lam = sample._replace(weights=weights), smoothness.given_log_lam()
         unknown = jnp.full_like(df, jnp.nan)
+        coef = nan_unless(status == 0, coef * sample.units.y_scale)
         fit = Outcome(
-            assemble_spline(
-                self.basis, nan_unless(status == 0, coef * sample.units.y_scale), sample.units.level
-            ),
+            assemble_spline(self.basis, coef, sample.units.level),
             self._posterior(sample, log_lam),
             Summary(rss, unknown, df, sample.n - df, unknown),
             Sizes(sample.n, unknown, jnp.full_like(df, self.basis.size), unknown),

@@ -84,10 +84,8 @@ def reweight(
         fit, converged = fit._replace(spline=settled.result.spline), converged & settled.converged
 
     # The data are known to be sound, so a round that finds fault with them had wild weights.
-    found, wild = (
-        fit.status,
-        (fit.status <= Status.NEGATIVE_WEIGHT) | (fit.status == Status.NOT_FINITE),
-    )
+    found = fit.status
+    wild = (found <= Status.NEGATIVE_WEIGHT) | (found == Status.NOT_FINITE)
     status = first_fault((fault != 0, fault), (~wild, found), (~converged, Status.NOT_CONVERGED))
     ok, level = status == 0, fit.spline.level
     level = level._replace(high=data.level.high, low=data.level.low + level.high)

@@ -102,6 +102,15 @@ def test_quantiles_of_lines_and_counts_and_noise_that_varies():
         assert (np.asarray(curves(y).df) < 50).all()
 
 
+@pytest.mark.parametrize(("loss", "shift"), [("robust", 0), (js.Quantile(0.75), 0.6745)])
+def test_bands_cover_the_truth(loss, shift):
+    x = np.sort(X)[::2]
+    y = np.sin(6 * x) + 0.3 * np.random.default_rng(2).normal(size=(150, 200))
+    low, high = np.asarray(js.smoothing_spline(x, y, loss=loss).interval(x))
+    truth = np.sin(6 * x) + 0.3 * shift
+    assert 0.93 < np.mean((low < truth) & (truth < high)) < 0.99
+
+
 def test_an_extreme_quantile_of_many_points():
     x, y, _ = sample(10_000, noise=1)
     curve = np.asarray(js.penalized_spline(x, y, loss=js.Quantile(0.002))(x))
