@@ -39,7 +39,9 @@ def fit_in_parts(
     batch = batch_shape(data=columns.batch_shape, basis=basis_rows, **smoothness.shapes())
     large = batch and math.prod(columns.batch_shape) * columns.y.shape[-1] > 2 * PART_POINTS
     if whole or smoothness.joint or not (large and columns.on_host) or is_traced(smoothness, basis):
-        roomy = columns if least is None else padded(columns, smoothness, basis, least=least)
+        roomy = (
+            columns if least is None or batch else padded(columns, smoothness, basis, least=least)
+        )
         return as_given(fit(roomy, smoothness, basis), columns.y.shape[-1], columns.on_host)
     axis = int(np.argmax(batch))
     size = max(PART_POINTS * batch[axis] // (math.prod(batch) * columns.y.shape[-1]), 1)

@@ -92,14 +92,9 @@ def penalized_spline(
         kind = Baselines if isinstance(objective, Asymmetric) else OnBasis
         return fit_curves(kind(basis, measure, shape), data, smoothness, objective)
 
-    return fit_in_parts(
-        fit,
-        columns,
-        smoothness,
-        basis,
-        whole=bool(objective and objective.batch_shape),
-        least=LEAST_LENGTH,
-    )
+    if objective and objective.batch_shape:  # a batch that the parts know nothing of
+        return fit_in_parts(fit, columns, smoothness, basis, whole=True, least=None)
+    return fit_in_parts(fit, columns, smoothness, basis, least=LEAST_LENGTH)
 
 
 def _check_shape(shape: str, basis: Basis | None, family: str) -> None:

@@ -65,9 +65,9 @@ def smoothing_spline(
         method, data = Smoothing.of(columns)
         return fit_curves(method, origin_for(objective, columns, data), smoothness, objective)
 
-    return fit_in_parts(
-        fit, columns, smoothness, None, whole=bool(objective and objective.batch_shape)
-    )
+    if objective and objective.batch_shape:  # a batch that the parts know nothing of
+        return fit_in_parts(fit, columns, smoothness, None, whole=True, least=None)
+    return fit_in_parts(fit, columns, smoothness, None)
 
 
 class Smoothing(Method):

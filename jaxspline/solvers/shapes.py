@@ -78,10 +78,8 @@ def impose(
     level = level * float(not order)  # the other shapes do not depend on it
     response = system.response + level * system.triangle.sum(axis=1)
     # The null space has no columns of its own here, so rounding limits lam at both ends.
-    floor = (
-        system.log_balance
-        - jnp.where(system.deficient | (system.rank < basis.size), 0.9, 2) * digits
-    )
+    underdetermined = system.deficient | (system.rank < basis.size)
+    floor = system.log_balance - jnp.where(underdetermined, 0.9, 2) * digits
     ceiling = system.log_balance + 1.4 * digits
     log_lam = jnp.where(log_lam < floor, floor, jnp.where(log_lam > ceiling, ceiling, log_lam))
     stiff = jnp.exp(log_lam / 2) * matmul(penalty, mix)
@@ -139,9 +137,8 @@ def _bounded_least_squares(rows: Array, free: int) -> tuple[Array, Array, Array]
         wanted = matmul(whitener, triangle[:, -1])
         # How much each other column would take off the residual's length.
         rest = jnp.where(leading[:, None], 0, triangle)
-        gain = divide(matmul(rest[:, -1], rest[:, :-1]), jnp.linalg.norm(rest[:, :-1], axis=0))[
-            back
-        ]
+        gain = divide(matmul(rest[:, -1], rest[:, :-1]), jnp.linalg.norm(rest[:, :-1], axis=0))
+        gain = gain[back]
         # Rounding could otherwise take a column on and off for ever.
         patience = 4 * jnp.exp2(face.steps / (size / 4 + 4))
         worthwhile = gain > patience * epsilon(gain) * jnp.linalg.norm(rows[:, -1])

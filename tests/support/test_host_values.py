@@ -221,6 +221,7 @@ def test_series_of_many_lengths_compile_once(compilations):
 def test_padding_keeps_broadcasting_and_devices():
     fit, device = js.smoothing_spline(STEPS, Y), jax.devices()[1]
     assert fit.leverage([0.5], [1, 2, 3]).shape == (3,)
+    assert js.smoothing_spline(STEPS, Y, lam=[1, 2]).spline.knots.shape == (2, 60)
     elsewhere = js.smoothing_spline(STEPS, jax.device_put(Y, device))
     assert elsewhere(STEPS).devices() == {device}
 
