@@ -61,8 +61,8 @@ def additive_model(
         raise ValueError(
             f"X must have shape (n, p), found ({len(x)},). For one column, give X[:, None]."
         )
-    length = read(y, "y").shape[-1:]
-    if length == (len(x),) != x[0].shape[-1:]:
+    y = read(y, "y")
+    if y.shape[-1:] == (len(x),) != x[0].shape[-1:]:
         raise ValueError(
             f"X has shape {(*x[0].shape, len(x))} and y has {len(x)} observations, but each row of "
             "X is one observation. Transpose X."

@@ -26,7 +26,7 @@ from jaxspline.support.batching import (
 from jaxspline.support.checks import whole_number
 from jaxspline.support.devices import Argument
 from jaxspline.support.groups import Shortcut, map_in_groups
-from jaxspline.support.host import ArrayLike, cast, precision, read
+from jaxspline.support.host import ArrayLike, Values, cast, precision, read
 from jaxspline.support.indexing import select
 from jaxspline.support.origin import Origin, Points
 
@@ -48,13 +48,7 @@ class Spline(Curve):
     working: Any
 
     def __init__(self, basis: Basis, coef: ArrayLike) -> None:
-        values = read(coef, "coef")
-        if values.shape[-1:] != (check_basis(basis).size,):
-            raise ValueError(
-                f"coef must have basis.size = {basis.size} entries on its last axis, found shape "
-                f"{values.shape}."
-            )
-        batch_shape(basis=basis.batch_shape, coef=values.shape[:-1])
+        values = read_coef(coef, check_basis(basis))
         dtype = precision(basis.offsets, values)
         values = basis._working_of(values, dtype)
         if basis.extrapolate == "zero":  # a level would show outside the knots
@@ -161,6 +155,17 @@ def check_basis(basis: Any) -> Basis:
             f"basis must be a basis such as js.BSplineBasis(knots), found {type(basis).__name__}."
         )
     return basis
+
+
+def read_coef(coef: ArrayLike, basis: Any) -> Values:
+    values = read(coef, "coef")
+    if values.shape[-1:] != (basis.size,):
+        raise ValueError(
+            f"coef must have basis.size = {basis.size} entries on its last axis, found shape "
+            f"{values.shape}."
+        )
+    batch_shape(basis=basis.batch_shape, coef=values.shape[:-1])
+    return values
 
 
 def assemble_spline(basis: Basis, working: Array, level: Origin | None = None) -> Spline:

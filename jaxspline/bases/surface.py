@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array
 
 from jaxspline.bases.lookups import Orders
+from jaxspline.bases.spline import read_coef
 from jaxspline.bases.tensor import AdditiveBasis, Table
 from jaxspline.polynomial.curve import batch_note
 from jaxspline.support.arrays import common_precision, nan_unless
-from jaxspline.support.batching import Shape, batch_shape, map_batch, with_queries
-from jaxspline.support.host import ArrayLike, precision, read
+from jaxspline.support.batching import Shape, map_batch, with_queries
+from jaxspline.support.host import ArrayLike, precision
 from jaxspline.support.indexing import Batched, select
 from jaxspline.support.lengths import at_round_length
 from jaxspline.support.origin import Origin
@@ -39,13 +40,7 @@ class Surface(Batched):
     def __init__(self, basis: AdditiveBasis, coef: ArrayLike) -> None:
         if not isinstance(basis, AdditiveBasis):
             raise TypeError(f"basis must be a js.TensorBasis, found {type(basis).__name__}.")
-        values = read(coef, "coef")
-        if values.shape[-1:] != (basis.size,):
-            raise ValueError(
-                f"coef must have basis.size = {basis.size} entries on its last axis, found shape "
-                f"{values.shape}."
-            )
-        batch_shape(basis=basis.batch_shape, coef=values.shape[:-1])
+        values = read_coef(coef, basis)
         dtype = precision(values, *(axis.offsets for axis in basis.axes))
         sums_to_one = len(basis.groups) == 1 and all(a.extrapolate != "zero" for a in basis.axes)
         level, working = Origin.split(values, dtype, sums_to_one)

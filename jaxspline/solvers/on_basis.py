@@ -48,6 +48,14 @@ class Layout(NamedTuple):
             return layout
         return layout._replace(like=Layout.of(basis, data.without_own_y(), folds))
 
+    def rss(self, coef: Array) -> Array:
+        """Of any curve, by a pass over the data."""
+
+        def add_up(curve: Array, piece: Array, t: Array, y: Array, w: Array) -> Array:
+            return (w * (y - horner_by_piece(curve, piece, t)) ** 2).sum()
+
+        return self.data.total(add_up, self.centres.frame, self.live.combine(coef))
+
     def systems(self, basis: Basis, penalty: Roughness) -> tuple[System, Rows]:
         """One for each training set, on a leading axis if there are several."""
         root, null_space = penalty.for_fit(basis)
@@ -102,26 +110,19 @@ class BasisSolver(NamedTuple):
         """For a curve that a constraint keeps from the best, whose REML score it retains."""
         data, centres, live, *_ = self.layout
 
-        def add_up(fit: Any, piece: Array, t: Array, y: Array, w: Array) -> Array:
-            residual = y - horner_by_piece(fit[0], piece, t)
-            return jnp.stack([(w * residual**2).sum(), (w * fit[1](piece, t)).sum()])
+        def add_up(variance: Variance, piece: Array, t: Array, y: Array, w: Array) -> Array:
+            return (w * variance(piece, t)).sum()
 
-        fit = live.combine(coef), Variance.of(live.combine(covariance_root))
-        rss, df = data.total(add_up, centres.frame, fit)
+        rss = self.layout.rss(coef)
+        df = data.total(add_up, centres.frame, Variance.of(live.combine(covariance_root)))
         return Summary(rss, best.rss + best.penalty - rss, df, self.system.n - df, best.log_det)
 
     def is_swamped(self, coef: Array, rss: Array) -> Array:
         """Whether the curve swings so wide that rounding leaves it far from what `rss` says."""
-        (data, centres, live, sums, _), coef, rss = frozen((self.layout, coef, rss))
-
-        def add_up(curve: Array, piece: Array, t: Array, y: Array, w: Array) -> Array:
-            return (w * (y - horner_by_piece(curve, piece, t)) ** 2).sum()
-
-        def measured() -> Array:
-            return data.total(add_up, centres.frame, live.combine(coef))
-
+        layout, coef, rss = frozen((self.layout, coef, rss))
         wide = abs(coef).max() > 0.1 * epsilon(coef) ** -0.5
-        return only_if(wide, measured, rss) > 1.05 * rss + 1e-4 * sums.gram[..., 0, 0].sum()
+        measured = only_if(wide, lambda: layout.rss(coef), rss)
+        return measured > 1.05 * rss + 1e-4 * layout.sums.gram[..., 0, 0].sum()
 
     def leave_one_out(self, log_lam: Array) -> Array:
         data, centres, live, *_ = self.layout

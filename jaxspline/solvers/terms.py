@@ -57,13 +57,11 @@ def find_idle(modes: Modes, gram: Array, ridge: Array) -> Array:
     def eliminate(remaining: Array, index: Array) -> tuple[Array, Array]:
         row = remaining[index]
         aliased = ~(row[index] > noise[index])
-        return remaining - row[:, None] * divide(row, jnp.where(aliased, 0, row[index]))[
-            None, :
-        ], aliased
+        ratios = divide(row, jnp.where(aliased, 0, row[index]))
+        return remaining - row[:, None] * ratios[None, :], aliased
 
-    aliased = lax.scan(eliminate, matmul(columns.T, matmul(gram, columns)), jnp.arange(len(free)))[
-        1
-    ]
+    products = matmul(columns.T, matmul(gram, columns))
+    aliased = lax.scan(eliminate, products, jnp.arange(len(free)))[1]
     return jnp.zeros(len(gram), bool).at[free].set(aliased)
 
 
