@@ -5,7 +5,6 @@ from types import ModuleType
 
 from jaxspline.additive.fit import AdditiveFit
 from jaxspline.additive.fitters import additive_model, grid_spline, surface_spline
-from jaxspline.additive.terms import Categorical
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.bspline import BSplineBasis
 from jaxspline.bases.knots import knots_from_logits, knots_to_logits, quantile_knots, uniform_knots
@@ -15,8 +14,10 @@ from jaxspline.bases.spline import Spline
 from jaxspline.bases.surface import Surface
 from jaxspline.bases.tensor import TensorBasis
 from jaxspline.bases.truncated import TruncatedPowerBasis
-from jaxspline.batches.chunks import in_chunks
-from jaxspline.batches.padding import pad_curves, pad_table
+from jaxspline.bases.unpenalized import Categorical
+from jaxspline.data.chunks import in_chunks
+from jaxspline.data.padding import pad_curves, pad_table
+from jaxspline.data.shift import Shift
 from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.interpolating import interpolating_spline
 from jaxspline.fitting.penalized import penalized_spline
@@ -27,8 +28,7 @@ from jaxspline.models.priors import CentredBasis, SmoothPrior
 from jaxspline.objectives.losses import Asymmetric
 from jaxspline.objectives.quantile import Quantile
 from jaxspline.polynomial.curve import PiecewisePolynomial
-from jaxspline.storage import load, save
-from jaxspline.support.shift import Shift
+from jaxspline.storage.files import load, save
 from jaxspline.support.status import Status
 from jaxspline.tuning.free_knots import free_knot_spline
 from jaxspline.tuning.held_out import Blocks
@@ -36,7 +36,7 @@ from jaxspline.tuning.loss import validation_loss
 from jaxspline.tuning.regression import regression_spline
 from jaxspline.tuning.tune import History, Tuned, tune
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AdditiveFit",
     "Asymmetric",

@@ -13,8 +13,10 @@ from matplotlib import dates
 
 import jaxspline as js
 from jaxspline.bases.lookups import by_term
+from jaxspline.data.arrays import ArrayLike, Host, read
+from jaxspline.data.dates import as_dates
+from jaxspline.data.tables import match_table
 from jaxspline.support.checks import one_of
-from jaxspline.support.host import ArrayLike, Host, as_dates, read, read_columns
 
 POINTS = 500
 
@@ -170,21 +172,25 @@ def terms(
             spare.remove()
     axes = np.ravel(axes)[: len(parts)]
     names = whole.names or [f"column {i}" for i in range(len(whole.axes))]
-    data = [None] * len(names) if X is None else read_columns(X, "X")[0]
+    data = [None] * len(names) if X is None else match_table(X, whole.names, len(names)).columns
     each = (by_term(whole.groups, items) for items in (whole.axes, names, data))
     for term, ax, bases, labels, x in zip(parts, axes, *each, strict=True):
         if len(bases) > 1:
             _map(term, ax, bases)
-            ax.set_ylabel(labels[1])
+            ax.set_ylabel(labels[1], parse_math=False)
         elif isinstance(bases[0], js.Categorical):
             levels = np.asarray(bases[0].levels)
             value, high = np.asarray(term(levels)), np.asarray(term.interval(levels, level)[1])
-            ax.errorbar([f"{own:g}" for own in levels], value, high - value, fmt="o")
+            ax.errorbar(range(len(levels)), value, high - value, fmt="o")
+            ticks = bases[0].labels or [f"{own:g}" for own in levels]
+            slanted = {"rotation": 30, "ha": "right"} if sum(map(len, ticks)) > 30 else {}
+            ax.set_xticks(range(len(levels)), ticks, parse_math=False, **slanted)
         else:
             fit(term, level=level, ax=ax)
             if x[0] is not None:
                 _rug(ax, np.unique(_plottable(x[0], "X")), "0.4", top=True)
-        ax.set(xlabel=labels[0], title=f"df = {float(term.df):.1f}")
+        ax.set_xlabel(labels[0], parse_math=False)
+        ax.set_title(f"df = {float(term.df):.1f}")
     return axes
 
 

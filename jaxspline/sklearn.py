@@ -14,8 +14,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 import jaxspline as js
 from jaxspline.additive.terms import read_terms
 from jaxspline.bases.lookups import by_term
+from jaxspline.bases.unpenalized import Line
+from jaxspline.data.arrays import ArrayLike
 from jaxspline.support.checks import one_of
-from jaxspline.support.host import ArrayLike
 
 
 class SplineRegressor(RegressorMixin, BaseEstimator):
@@ -57,12 +58,16 @@ class SplineRegressor(RegressorMixin, BaseEstimator):
         X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
         options = {"lam": self.lam, "family": self.family, "weights": weights}
         with jax.enable_x64(True):
-            bases = self._terms(X if weights is None else X[np.asarray(weights) > 0])
+            used = X if weights is None else X[np.asarray(weights) > 0]
+            bases = self._terms(used)
             if self.loss == "squared" and self.shape is None:
                 self.fit_: js.Fit = js.additive_model(X, y, bases, **options)
             elif X.shape[1] == 1:
                 options |= {"loss": self.loss, "shape": self.shape}
-                self.fit_ = js.penalized_spline(X[:, 0], y, bases[0], **options)
+                basis = _as_basis(bases[0], used[:, 0])
+                if not basis._takes_penalty:
+                    options["lam"] = 0
+                self.fit_ = js.penalized_spline(X[:, 0], y, basis, **options)
             else:
                 raise ValueError(f"loss and shape are for one feature, found {X.shape[1]}.")
         if self.fit_.batch_shape:
@@ -90,6 +95,13 @@ class SplineRegressor(RegressorMixin, BaseEstimator):
         """As NumPy arrays, since JAX would round its own when they are unpickled."""
         state = dict(super().__getstate__())
         return state | ({"fit_": jax.device_get(state["fit_"])} if "fit_" in state else {})
+
+
+def _as_basis(term: str | js.Basis, x: np.ndarray) -> js.Basis:
+    """The basis of a term for one feature, which may have been given by name."""
+    if isinstance(term, js.Basis):
+        return term
+    return Line(js.quantile_knots(x, 0)) if term == "linear" else js.Categorical(x)
 
 
 class SplineTransformer(TransformerMixin, BaseEstimator):

@@ -8,6 +8,7 @@ import jax
 import pytest
 
 # The suite's time is nearly all compilation, which these settings cut to a third.
+# test_default_flags.py runs each kind of fit without them.
 flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
 flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", " ".join(flags))
@@ -18,6 +19,37 @@ jax.config.update("jax_num_cpu_devices", 4)
 # Users may run with these, so nothing in the package may rely on implicit promotion.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fault", help="break the package in one of the ways in tests/faults.py")
+
+
+def pytest_configure(config):
+    """Keep compiled programs between runs. `pytest --cache-clear` drops them."""
+    if hasattr(config, "cache"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(autouse=True)
+def _fault(request, monkeypatch, record_property):
+    """With `--fault`, mark the tests that met it, so that those that pass can be listed."""
+    calls = []
+    if name := request.config.getoption("fault"):
+        from tests import faults
+
+        faults.inject(name, monkeypatch, calls)
+    yield
+    if calls:
+        record_property("fault", name)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats
+    met = {report.nodeid for report in reports.get("", []) if report.user_properties}
+    for name in sorted(met & {report.nodeid for report in reports.get("passed", [])}):
+        terminalreporter.line(f"passed despite the fault: {name}")
 
 
 @pytest.fixture(params=["float64", "float32"])

@@ -33,9 +33,10 @@ def r_case(name):
 
 def assert_matches_r(fit, case, slack):
     close(fit(case.at), case.value, 1e-4 * slack)
-    np.testing.assert_allclose(fit.se(case.at), case.se, rtol=1e-3 * slack)
+    tolerance = {"rtol": 1e-3 * slack, "equal_nan": False}
+    np.testing.assert_allclose(fit.se(case.at), case.se, **tolerance)
     for name in {"lam", "df", "sigma"} & set(vars(case)):
-        np.testing.assert_allclose(getattr(fit, name), getattr(case, name), rtol=1e-3 * slack)
+        np.testing.assert_allclose(getattr(fit, name), getattr(case, name), **tolerance)
 
 
 def single(values):
@@ -49,12 +50,20 @@ def sample(n=60, seed=0, noise=0.2):
     return x, single(np.sin(6 * x) + noise * random.normal(size=n)), single(0.5 + random.random(n))
 
 
-def close(actual, expected, tolerance, scale=0.0):
-    """Equal to within a fraction of the largest expected magnitude, with NaN in the same places."""
+def close(actual, expected, tolerance, scale=0.0, *, nan=False):
+    """Equal to within a fraction of the largest expected magnitude, or of `scale` if larger.
+
+    A comparison that a broken package would pass fails: of nothing, of NaN, or with zeros that
+    the package itself gave. With `nan`, some entries must be NaN, in the same places in both.
+    """
+    computed = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(expected))
     actual, expected = np.asarray(actual, float), np.asarray(expected, float)
     assert actual.shape == expected.shape
+    assert not np.isnan(expected).all(), "there is no number to compare with"
+    assert np.isnan(expected).any() == nan, f"expected has NaN: {not nan}"
     size = max(np.abs(expected[np.isfinite(expected)]).max(initial=0), scale)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * size)
+    assert size > 0 or not computed, "the package gave only zeros to compare with"
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * size, equal_nan=nan)
 
 
 def scipy_basis(knots, degree=3):

@@ -66,7 +66,9 @@ def test_each_device_fits_its_own_curves(fitter, way):
         "shard_map": jax.shard_map(band, mesh=y.sharding.mesh, in_specs=spec, out_specs=spec),
         "vmap": jax.vmap(band),
     }.get(way, band)
-    close(run_without_communication(function, y), band(CURVES), 1e-4)
+    actual = run_without_communication(function, y)
+    close(actual, band(CURVES), 1e-4, nan=True)
+    assert np.flatnonzero(np.isnan(actual).any(axis=1)).tolist() == [6]
 
 
 def test_groups_within_each_device():

@@ -92,7 +92,7 @@ def test_the_quantiles_example(tmp_path):
 def test_the_additive_example(tmp_path):
     age, _, education = example("wage_terms")["model"].terms
     assert 4 < age.df < 8
-    assert (np.diff(education(np.arange(1, 6))) > 0).all()
+    assert (np.diff(education(education.spline.basis.levels)) > 0).all()
     assert (tmp_path / "wage_terms.png").exists()
 
 

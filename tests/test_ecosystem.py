@@ -77,6 +77,22 @@ def test_pipelines_and_grid_search():
     close(pickle.loads(pickle.dumps(alone)).predict(x), alone.predict(x), 0)
 
 
+def test_a_loss_goes_with_a_line_or_a_factor():
+    group, noise = np.arange(60) % 3, (Y - np.sin(6 * X)) / 10 + 1e3 * np.eye(60)[7]
+    for bases, x, truth in [("linear", X, 3 * X), ("categorical", group, group**2)]:
+        model = js.sklearn.SplineRegressor(bases=bases, loss="robust").fit(
+            x[:, None], truth + noise
+        )
+        close(model.predict(x[:, None]), truth, 0.005)
+        close(model.fit_.df, 2 if bases == "linear" else 3, 1e-6)
+
+
+def test_levels_and_names_are_drawn_as_plain_text(canvas):
+    table = pd.DataFrame({"$_$": np.where(X < 0.5, r"$\nope$", "b")})
+    (ax,) = js.plot.terms(js.additive_model(table, Y, lam=1), table)
+    assert [tick.get_text() for tick in ax.get_xticklabels()] == [r"$\nope$", "b"]
+
+
 def test_lam_converts_to_that_of_scipy_csaps_and_r(float64):
     from csaps import csaps
     from scipy.interpolate import make_smoothing_spline
@@ -88,3 +104,16 @@ def test_lam_converts_to_that_of_scipy_csaps_and_r(float64):
     # R 4.2.2: smooth.spline(times, accel, all.knots=TRUE, lambda=1e-4)$df
     times, accel, _ = r_case("mcycle_smoothing_reml")
     close(js.smoothing_spline(times, accel, lam=1e-4 * np.ptp(times) ** 3).df, 12.538924, 1e-4)
+    # smooth.spline(0:9, y, w, all.knots=TRUE, lambda=1e-3), and predict(lm(y ~ bs(0:9, df=4)))
+    x, y, w = (
+        np.arange(10),
+        [1, 3, 2, 5, 4, 8, 6, 7, 12, 9],
+        np.array([1, 2, 0, 1, 3, 0, 2, 1, 1, 4]),
+    )
+    fit = js.smoothing_spline(x, y, weights=w, lam=1e-3 * 9**3 * w[w > 0].mean())
+    close([fit.df, *fit([9, 18])], [4.270448, 9.401163, 11.476653], 1e-4)
+    bs = js.regression_spline(x, y, js.BSplineBasis([0, 4.5, 9], extrapolate="polynomial"))
+    close(bs([9, 18]), [9.807242, -70.183082], 1e-7)
+    curve = js.smoothing_spline(x, y, lam=1).spline
+    cubic_tails = curve.project(js.BSplineBasis(curve.knots, extrapolate="polynomial"))
+    close(cubic_tails([-3, 18]), csaps(x, y, [-3, 18], smooth=0.5), 1e-7)

@@ -7,6 +7,7 @@ import jaxspline as js
 
 FLOORS = [
     "support",
+    "data",
     "polynomial",
     "bases",
     "solvers",
@@ -14,8 +15,8 @@ FLOORS = [
     "fitting",
     "tuning",
     "additive",
-    "batches",
     "models",
+    "storage",
 ]
 PACKAGE = Path(js.__file__).parent
 
@@ -34,7 +35,7 @@ def test_importing_is_light_and_changes_no_setting():
     program = (
         "import sys, jax; before = dict(jax.config.values); import jaxspline;"
         "assert before.items() <= jax.config.values.items();"
-        "assert not {'optax', 'tqdm', 'pandas', 'matplotlib', 'sklearn', 'scipy.interpolate'}"
-        "& set(sys.modules)"
+        "assert not {'optax', 'narwhals', 'tqdm', 'pandas', 'matplotlib', 'sklearn',"
+        "'scipy.interpolate'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program], cwd=PACKAGE.parent).returncode == 0

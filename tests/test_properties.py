@@ -25,6 +25,12 @@ def counts(y):
     return np.round(abs(y) * 3)
 
 
+def separated(x, counts):
+    """Whether all events lie at one end of x. The likelihood then rises for ever with the slope."""
+    events = np.unique(x[counts > 0])
+    return np.ptp(x) > 0 and len(events) == 1 and events[0] in (x.min(), x.max())
+
+
 FITTERS = {
     "smoothing": lambda x, y, w: js.smoothing_spline(x, y, weights=w),
     "penalized": lambda x, y, w: js.penalized_spline(x, y, weights=w),
@@ -61,7 +67,8 @@ def check(name, seed):
     if not fit.ok:
         assert np.isnan(values).all()
         swings = name == "regression" and fit.status == js.Status.SWINGS_TOO_WIDE
-        assert swings or (name == "poisson" and (y == 0).any())
+        diverges = name == "poisson" and fit.status == js.Status.NOT_CONVERGED
+        assert swings or (diverges and separated(x, y))
         return
     assert fit.n == used.sum()
     assert 1 - 1e-3 < fit.df < used.sum() + 1e-2

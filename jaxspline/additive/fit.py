@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,13 +9,16 @@ from jaxspline.bases.lookups import Orders, by_term
 from jaxspline.bases.spline import assemble_spline
 from jaxspline.bases.surface import Surface
 from jaxspline.bases.tensor import TensorBasis
+from jaxspline.data.origin import Origin
 from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.on_basis import CoefficientPosterior
 from jaxspline.support.arrays import matmul, nan_unless
 from jaxspline.support.batching import map_batch
-from jaxspline.support.origin import Origin
+from jaxspline.support.compiling import compiled
+from jaxspline.support.exporting import exportable
 
 
+@exportable
 class TermPosterior(NamedTuple):
     covariance_root: Array
     term_df: Array
@@ -51,7 +53,7 @@ class AdditiveFit(Fit):
         return _split(self._bare())[0]
 
 
-@jax.jit
+@compiled
 def _split(fit: AdditiveFit) -> tuple[Array, tuple[Fit, ...]]:
     def one(fit: AdditiveFit) -> tuple[Array, tuple[Fit, ...]]:
         surface, basis = fit.spline, fit.spline.basis

@@ -1,6 +1,5 @@
 """Fit one model of several terms, in compiled code."""
 
-import functools
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from jaxspline.bases.lookups import Lookups, by_term
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.surface import Surface
 from jaxspline.bases.tensor import AdditiveBasis
-from jaxspline.fitting.data import Data, Sample, clean
+from jaxspline.data.sample import Data, Sample, clean
 from jaxspline.fitting.outcome import Outcome
 from jaxspline.fitting.reweighting import reweight
 from jaxspline.fitting.smoothness import Smoothness
@@ -32,9 +31,9 @@ from jaxspline.support.arrays import (
     only_if,
 )
 from jaxspline.support.batching import map_alike
+from jaxspline.support.compiling import compiled
 from jaxspline.support.devices import varying_like
 from jaxspline.support.groups import map_in_groups
-from jaxspline.support.origin import Origin, Points
 from jaxspline.support.status import Status, first_fault
 
 # The most times that the moments are taken again, about the fit so far.
@@ -44,54 +43,46 @@ MOST_PASSES = 3
 class Plan(NamedTuple):
     penalty: Penalty
     objective: Objective | None
-    on_grid: bool
 
 
-@partial(jax.jit, static_argnames="plan")
-def fit_models(
-    basis: AdditiveBasis, x: tuple[Points, ...], data: Data, smoothness: Smoothness, plan: Plan
-) -> AdditiveFit:
-    """`data` holds all but x."""
+@partial(compiled, static_argnames="plan")
+def fit_models(basis: AdditiveBasis, data: Data, smoothness: Smoothness, plan: Plan) -> AdditiveFit:
+    def one(basis: AdditiveBasis, smoothness: Smoothness, *fields: Any) -> AdditiveFit:
+        return _fit(basis, Data(*fields)._replace(grid=data.grid), smoothness, plan)
 
-    def one(basis: AdditiveBasis, smoothness: Smoothness, *columns: Any) -> AdditiveFit:
-        return _fit(basis, columns[3:], Data(None, *columns[:3]), smoothness, plan)  # type: ignore[arg-type]
-
-    basis, x, data, smoothness = common_precision((basis, x, data, smoothness))
+    basis, data, smoothness = common_precision((basis, data, smoothness))
     return map_in_groups(
         one,
         max(data.y.shape[-1], basis.size**2),
         (basis, basis.batch_shape),
         (smoothness, smoothness.shape[:-1]),
-        *data._replace(x=x[0]).arguments()[1:],
-        *((points, points.shape[:-1]) for points in x),
+        *data.arguments(),
     )
 
 
-def _fit(
-    basis: AdditiveBasis, points: Any, data: Data, smoothness: Smoothness, plan: Plan
-) -> AdditiveFit:
+def _fit(basis: AdditiveBasis, data: Data, smoothness: Smoothness, plan: Plan) -> AdditiveFit:
     def check(axis: Any) -> tuple[Array, Array, Any]:
         valid, safe = axis._checked()
         return valid, plan.penalty.exists(safe) if axis._takes_penalty else valid, safe
 
     valid, smooth, axes = zip(*map_alike(check, basis.axes), strict=True)
-    x = [axis.origin.offsets(own, axis._cycle) for axis, own in zip(axes, points, strict=True)]
-    each = [own.ravel() for own in jnp.meshgrid(*x, indexing="ij")] if plan.on_grid else x
-    # To `clean`, the columns are one that is absent or infinite wherever any of them is.
-    marks = functools.reduce(jnp.add, [jnp.where(jnp.isfinite(own), 0, abs(own)) for own in each])
-    data = data._replace(x=Points((frozen(marks),), True))
-    sample = _clean(data)
+    pairs = zip(axes, data.columns, strict=True)
+    x = [axis.origin.offsets(points, axis._cycle) for axis, points in pairs]
+    sample = clean(data, x)
     fault = first_fault(
         (sample.status != 0, sample.status),
         (~jnp.stack(valid).all(), Status.BAD_KNOTS),
         (~jnp.stack(smooth).all(), Status.REPEATED_KNOTS),
-        *(_strays(axis, own, sample.present) for axis, own in zip(axes, each, strict=True)),
+        *(
+            _strays(axis, own, sample.present)
+            for axis, own in zip(axes, sample.columns, strict=True)
+        ),
         (smoothness.lam_status() != 0, Status.BAD_LAM),
     )
     safe, x, sample, smoothness = frozen_unless(
         fault == 0, (basis._replace(axes=axes), x, sample, smoothness)
     )
-    design = _design(safe._lookups(), x, sample, plan)
+    design = _grid(safe._lookups(), x) if data.grid else Scattered(safe._lookups(), sample.columns)
     modes = Modes.of(safe.axes, safe.groups, plan.penalty)
     moments = design.moments(sample.y, sample.weights.astype(sample.y.dtype))
     root = Root.of(moments.gram)
@@ -102,12 +93,8 @@ def _fit(
     if plan.objective is None:
         fit = model.solve(sample, moments, root, smoothness, fault)[0].fit()
     else:
-        fit = reweight(model, plan.objective, data, sample, smoothness, fault)
+        fit = reweight(model, plan.objective, sample, smoothness, fault)
     return AdditiveFit._assemble(**vars(fit))
-
-
-def _clean(data: Data) -> Sample:
-    return clean(data, Origin.zero((), data.y.dtype))
 
 
 def _strays(axis: Any, x: Array, present: Array) -> tuple[Any, Status]:
@@ -117,13 +104,9 @@ def _strays(axis: Any, x: Array, present: Array) -> tuple[Any, Status]:
     return (present & ~axis._lookup().at(x, 0)[2]).any(), fault
 
 
-def _design(lookups: Lookups, x: list[Array], sample: Sample, plan: Plan) -> Design:
+def _grid(lookups: Lookups, x: list[Array]) -> Grid:
     pairs = zip(lookups.axes, x, strict=True)
-    if plan.on_grid:
-        return Grid(tuple(consistent(Lookups((axis,), (1,)).rows([own])[0]) for axis, own in pairs))
-    return Scattered(
-        lookups, tuple(jnp.where(sample.present, own, frozen(axis.knots[0])) for axis, own in pairs)
-    )
+    return Grid(tuple(consistent(Lookups((axis,), (1,)).rows([own])[0]) for axis, own in pairs))
 
 
 class Model(NamedTuple):
@@ -183,9 +166,8 @@ class Model(NamedTuple):
         return outcome, solver, log_lam
 
     def regress(
-        self, data: Data, smoothness: Smoothness, fault: Array, x: Array
+        self, sample: Sample, smoothness: Smoothness, fault: Array
     ) -> tuple[Outcome, Found]:
-        sample = _clean(data)
         moments = self.design.moments(sample.y, sample.weights)
         fault = first_fault((fault != 0, fault), (sample.status != 0, sample.status))
         outcome, solver, log_lam = self.solve(

@@ -1,70 +1,103 @@
-"""The kinds of term, and reading which kind each column is."""
+"""Which term each column of X belongs to, and the basis that each then gets."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxspline.bases.basis import Basis
-from jaxspline.bases.bspline import BSplineBasis
 from jaxspline.bases.penalties import Penalty
-from jaxspline.bases.tensor import TensorBasis
-from jaxspline.fitting.data import Columns, Data, usable_rows
-from jaxspline.fitting.default_basis import bsplines_on, place_knots
+from jaxspline.bases.tensor import AdditiveBasis, TensorBasis
+from jaxspline.bases.unpenalized import Categorical, Line
+from jaxspline.data.arrays import Values, read
+from jaxspline.data.factors import Factor, is_factor, read_factor
+from jaxspline.data.observations import Level, Observations
+from jaxspline.data.origin import Origin
+from jaxspline.data.sample import Data
+from jaxspline.data.tables import Table
+from jaxspline.fitting.default_basis import Placement, bsplines_on, place_knots
 from jaxspline.support.arrays import out_of_reach
-from jaxspline.support.checks import whole_number
-from jaxspline.support.host import ArrayLike, Host, cast, read
-from jaxspline.support.origin import Points
 
 # The knots of a default term, by the number of its columns: 20, 144 and 216 coefficients.
 DEFAULT_KNOTS = {1: 18, 2: 10, 3: 4}
+# Unless asked for, a factor of more than a few levels may have at most this many for each row.
+FEW_LEVELS, MOST_DISTINCT = 10, 0.75
 
 
-class Line(BSplineBasis):
-    """A term with no bend, and so no penalty."""
+class Terms(NamedTuple):
+    """The terms of a model, before the data have set their knots."""
 
-    @property
-    def _takes_penalty(self) -> bool:
-        return False
+    # For each column: None, "linear", "categorical" or a basis.
+    asked: list[Any]
+    # The number of columns in each term.
+    groups: list[int]
+    # Its columns are read: as numbers, or as a `Factor` whose levels are yet to be chosen.
+    table: Table
 
+    @staticmethod
+    def read(bases: Any, table: Table) -> "Terms":
+        asked, groups = read_terms(bases, len(table.columns))
+        alone = np.repeat(groups, groups) == 1
+        columns: list[Values | Factor] = []
+        for place, (item, column) in enumerate(zip(asked, table.columns, strict=True)):
+            title = table.title(place)
+            if isinstance(item, Basis):
+                columns.append(item._read(column, title))
+            elif item == "categorical" or (item is None and alone[place] and is_factor(column)):
+                if out_of_reach(column):
+                    raise TypeError(
+                        '"categorical" cannot see traced values. Give js.Categorical(levels).'
+                    )
+                columns.append(read_factor(column, title))
+            else:
+                columns.append(read(column, title, dates=True))
+        return Terms(asked, groups, Table(columns, table.names))
 
-class Categorical(BSplineBasis):
-    """In `additive_model`, a term with a free value for each level of its column.
+    def values(self) -> list[Values]:
+        """The columns as numbers, with a factor's levels numbered in order."""
+        return [
+            own.recoded(np.arange(len(own.levels))) if isinstance(own, Factor) else own
+            for own in self.table.columns
+        ]
 
-    Args:
-        levels: the numbers that the column may hold, or how many there are if they are 0, 1, ...
+    def with_levels(self, observations: Observations) -> tuple["Terms", Observations]:
+        """Give each factor a basis of the levels that some row in use has."""
+        asked, columns = list(self.asked), list(observations.columns)
+        for place, factor in enumerate(self.table.columns):
+            if isinstance(factor, Factor):
+                title = self.table.title(place)
+                codes = factor.codes[(factor.codes >= 0) & observations.used(place)]
+                levels = factor.levels[np.unique(codes)]
+                _check_levels(len(levels), len(codes), title, by_default=asked[place] is None)
+                asked[place] = Categorical(levels)
+                columns[place] = factor.recoded(asked[place]._numbers_of(factor.levels, title))
+        return self._replace(asked=asked), dataclasses.replace(observations, columns=tuple(columns))
 
-    >>> js.Categorical([3, 1, 7]).levels.tolist()
-    [1.0, 3.0, 7.0]
-    """
-
-    def __init__(self, levels: ArrayLike) -> None:
-        if not np.ndim(levels):
-            levels = np.arange(whole_number(levels, "levels, if not a list,", 1))
-        values = read(np.asarray(levels), "levels")
-        assert isinstance(values, Host)
-        levels = np.unique(values.minus()[np.isfinite(values.value)])
-        if not levels.size:
-            raise ValueError("levels has no values: all of them are missing.")
-        last = levels[-1] + (np.ptp(levels) or 1)
-        self._start(Host(np.append(levels, last)), 0, "nan")
-        if np.spacing(abs(self.offsets).max()) > min(np.diff(levels).min(initial=1), 1):
-            raise ValueError("levels need more digits than float32 has. Number them 0, 1, 2, ...")
-
-    @property
-    def levels(self) -> Any:
-        return self.knots[..., :-1]
-
-    @property
-    def _takes_penalty(self) -> bool:
-        return False
-
-    @property
-    def _only_at_knots(self) -> bool:
-        return True
-
-    def _describe(self) -> str:
-        return f"{self.size} levels"
+    def placed(
+        self, observations: Observations, dtype: np.dtype, penalty: Penalty, level: Level
+    ) -> tuple[AdditiveBasis, Data]:
+        """The model's basis, with default knots among the rows in use, and the data against it."""
+        origins, columns, placements = [], [], []
+        for place, width in enumerate(np.repeat(self.groups, self.groups).tolist()):
+            item, placement = self.asked[place], None
+            if isinstance(item, Basis):
+                if item._takes_penalty:
+                    Penalty.checked(*penalty, item)
+                title = self.table.title(place)
+                origin, x = item.origin, item._points(observations.columns[place], dtype, title)
+            else:
+                origin, x = observations.own_origin(place, dtype)
+                smooth = Placement(DEFAULT_KNOTS.get(width, 2), penalty.kind == "difference")
+                placement = Placement(2, even=True) if item == "linear" else smooth
+            origins.append(origin)
+            columns.append(x)
+            placements.append(placement)
+        data = observations.to_data(columns, dtype, level)
+        knots = place_knots(data, placements) if any(placements) else placements
+        axes = [_axis(*own, penalty) for own in zip(self.asked, origins, knots, strict=True)]
+        kind = TensorBasis if len(self.groups) == 1 else AdditiveBasis
+        return kind._of(axes, self.groups, self.table.names), data
 
 
 def read_terms(bases: Any, count: int) -> tuple[list[Any], list[int]]:
@@ -104,30 +137,20 @@ def read_terms(bases: Any, count: int) -> tuple[list[Any], list[int]]:
     return asked, groups
 
 
-def make_axis(
-    asked: Any, width: int, columns: Columns, dtype: np.dtype, penalty: Penalty
-) -> tuple[Basis, Points]:
-    """The basis of one column of a term with `width` columns, and that column's points.
-
-    Args:
-        columns: their x is this column, and their y is NaN wherever another column is.
-    """
-    if isinstance(asked, str) and asked == "categorical":
-        if out_of_reach(columns.x):
-            raise TypeError('"categorical" cannot see traced values. Give js.Categorical(levels).')
-        values = columns.x.minus() if isinstance(columns.x, Host) else columns.x
-        if columns.on_host:
-            y, weights = (None if part is None else cast(part, dtype) for part in columns[1:])
-            values = np.where(usable_rows(values, y, weights, np), values, np.nan)
-        asked = Categorical(np.ravel(values))
+def _axis(asked: Any, origin: Origin, knots: Any, penalty: Penalty) -> Basis:
     if isinstance(asked, Basis):
-        if asked._takes_penalty:
-            Penalty.checked(*penalty, asked)
-        return asked, asked._points(columns.x, dtype, "X")
-    origin, x = columns.split(columns.x, dtype)
-    weights = None if columns.weights is None else cast(columns.weights, dtype)
-    data = Data(Points((x,), True), cast(columns.y, dtype), origin, weights)
+        return asked
     if asked == "linear":
-        return Line._assemble(**vars(bsplines_on(origin, place_knots(data, 2, True), 1))), data.x
-    knots = place_knots(data, DEFAULT_KNOTS.get(width, 2), penalty.kind == "difference")
-    return bsplines_on(origin, knots, max(3, penalty.order)), data.x
+        return Line._assemble(**vars(bsplines_on(origin, knots, 1)))
+    return bsplines_on(origin, knots, max(3, penalty.order))
+
+
+def _check_levels(levels: int, rows: int, title: str, by_default: bool) -> None:
+    if not levels:
+        raise ValueError(f"{title} has no level in any row that is present.")
+    if by_default and levels > max(FEW_LEVELS, MOST_DISTINCT * rows):
+        raise ValueError(
+            f"{title} is a factor with {levels} levels in {rows} rows, so a fit would say nothing "
+            "of other rows. If it holds numbers or dates as text, convert it; if it names the "
+            'rows, drop it. To fit it all the same, give "categorical" as its term.'
+        )

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxspline.bases import penalties
+from jaxspline.data.arrays import ArrayLike, Values, precision, read
+from jaxspline.data.lengths import at_round_length
+from jaxspline.data.origin import Origin, Points
 from jaxspline.polynomial import powers
 from jaxspline.polynomial.curve import batch_note
 from jaxspline.polynomial.pieces import Pieces, place
@@ -31,10 +33,8 @@ from jaxspline.support.arrays import (
 )
 from jaxspline.support.batching import Shape, map_batch, query_batch, with_queries
 from jaxspline.support.checks import whole_number
-from jaxspline.support.host import ArrayLike, Values, precision, read
+from jaxspline.support.compiling import compiled
 from jaxspline.support.indexing import Batched
-from jaxspline.support.lengths import at_round_length
-from jaxspline.support.origin import Origin, Points
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status
 
@@ -105,7 +105,6 @@ class Basis(Batched):
         origin, offsets = Origin.split(
             values, precision(values), periodic=extrapolate == "periodic"
         )
-        offsets = offsets.copy() if isinstance(offsets, np.ndarray) else offsets
         self._set(offsets=offsets, origin=origin, degree=degree, extrapolate=extrapolate)
         if isinstance(offsets, np.ndarray) and offsets.ndim == 1 and not self._valid(np):
             raise ValueError(Status.BAD_KNOTS.message)
@@ -204,8 +203,12 @@ class Basis(Batched):
         options = f"degree={self.degree}, extrapolate={self.extrapolate!r}"
         return f"{knots}, {options}, size={self.size}{batch_note(self)}"
 
+    def _read(self, x: ArrayLike, name: str) -> Values:
+        """Points at which to evaluate the basis, as numbers or dates."""
+        return read(x, name, dates=True)
+
     def _locate(self, x: ArrayLike) -> Points:
-        values = read(x, "x", dates=True)
+        values = self._read(x, "x")
         query_batch(self.batch_shape, values.shape)
         return self._points(values, precision(self.offsets, values))
 
@@ -316,12 +319,12 @@ def at_points(function: Callable[[Basis, Array], Any], basis: Basis, points: Poi
     return map_batch(one, (basis, batch), *with_queries(batch, points))
 
 
-@partial(jax.jit, static_argnames="deriv")
+@partial(compiled, static_argnames="deriv")
 def _local_design(basis: Basis, points: Points, deriv: int) -> tuple[Array, Array]:
     return at_points(lambda basis, x: basis._local(x, deriv), basis, points)
 
 
-@partial(jax.jit, static_argnames="deriv")
+@partial(compiled, static_argnames="deriv")
 def _dense_design(basis: Basis, points: Points, deriv: int) -> Array:
     indices, values = _local_design(basis, points, deriv)
     if values.shape[-1] == basis.size and not basis.periodic:
@@ -330,7 +333,7 @@ def _dense_design(basis: Basis, points: Points, deriv: int) -> Array:
     return nan_unless(~jnp.isnan(values[..., :1]), design)
 
 
-@partial(jax.jit, static_argnames="penalty")
+@partial(compiled, static_argnames="penalty")
 def _penalty_matrix(basis: Basis, penalty: penalties.Penalty) -> Array:
     rows = (*basis.batch_shape, basis.size)
     check_dense(rows, (basis.degree + 1) * basis.size, "Use spline.roughness(), which needs none")

@@ -6,10 +6,11 @@ from jax import Array
 
 from jaxspline.bases.basis import Basis, Live
 from jaxspline.bases.recursion import cox_de_boor, knot_windows, power_coefficients
+from jaxspline.data.arrays import ArrayLike
 from jaxspline.polynomial.spans import Frame
 from jaxspline.support.arrays import divide
 from jaxspline.support.checks import one_of, whole_number
-from jaxspline.support.host import ArrayLike
+from jaxspline.support.compiling import sends_constants
 
 # Each rule of extrapolation, and the rule that the derivative then follows.
 EXTRAPOLATIONS = {
@@ -41,6 +42,7 @@ class BSplineBasis(Basis):
     [[0.5, 0.5, 0.0], [0.0, 0.0, 1.0]]
     """
 
+    @sends_constants
     def __init__(
         self,
         knots: ArrayLike,

@@ -12,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxspline.data.arrays import ArrayLike, Host, cast, is_dated, precision, read
+from jaxspline.data.dates import as_dates
+from jaxspline.data.origin import Origin
 from jaxspline.polynomial.spans import in_order, read_knots
 from jaxspline.support.arrays import frozen, with_value
 from jaxspline.support.checks import whole_number
-from jaxspline.support.host import ArrayLike, Host, as_dates, cast, is_dated, precision, read
-from jaxspline.support.origin import Origin
+from jaxspline.support.compiling import compiled, sends_constants
 from jaxspline.support.sorting import sort
 from jaxspline.support.status import Status
 
@@ -91,6 +93,7 @@ def knots_from_logits(
     return _between(lo, hi, values, fractions)
 
 
+@sends_constants
 def knots_to_logits(knots: ArrayLike, *, min_gap: float = 0.0) -> Any:
     """Logits, with mean zero, that `knots_from_logits` turns back into these knots.
 
@@ -143,6 +146,7 @@ def _align(*arrays: Any) -> list[Any]:
     return [array[(None,) * (rank - array.ndim)] for array in arrays]
 
 
+@sends_constants
 def _between(lo: ArrayLike, hi: ArrayLike, source: Any, fractions: Callable[..., Any]) -> Any:
     """Spread `fractions(source, xp)` over the range, on the host if everything is there."""
     start, stop = read(lo, "lo", dates=True), read(hi, "hi", dates=True)
@@ -230,6 +234,6 @@ def host_quantiles(x: Any, count: Count) -> Any:
         return _quantiles(np.sort(x, axis=-1), count, np)
 
 
-@partial(jax.jit, static_argnames="count")
+@partial(compiled, static_argnames="count")
 def quantiles(x: Array, count: Count) -> Array:
     return _quantiles(sort(x), count, jnp)

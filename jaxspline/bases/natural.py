@@ -7,9 +7,9 @@ from jax import Array
 
 from jaxspline.bases.basis import Basis, Live
 from jaxspline.bases.bspline import BSplineBasis
+from jaxspline.data.arrays import ArrayLike
 from jaxspline.polynomial.spans import Frame, in_order
 from jaxspline.support.arrays import take
-from jaxspline.support.host import ArrayLike
 
 
 class NaturalBasis(Basis):

@@ -8,9 +8,9 @@ from jax import Array
 
 from jaxspline.bases.basis import Basis, Live
 from jaxspline.bases.recursion import cox_de_boor, knot_windows
+from jaxspline.data.arrays import ArrayLike
 from jaxspline.polynomial.spans import Frame
 from jaxspline.support.arrays import divide
-from jaxspline.support.host import ArrayLike
 
 
 def extend(knots: Any, degree: int, xp: Any = jnp) -> Any:

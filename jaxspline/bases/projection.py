@@ -25,6 +25,7 @@ from jaxspline.support.arrays import (
     out_of_reach,
     root,
 )
+from jaxspline.support.compiling import compiled
 
 MAX_SPANS = 10**7
 
@@ -45,7 +46,7 @@ def project(curve: Curve, basis: Basis) -> Spline:
     return _project_batch(curve, basis, periods)
 
 
-@partial(jax.jit, static_argnames="periods")
+@partial(compiled, static_argnames="periods")
 def _project_batch(curve: Curve, basis: Basis, periods: int) -> Spline:
     curve, basis = common_precision((curve, basis))
     return curve._map(partial(_project, periods=periods), (basis, basis.batch_shape))

@@ -7,7 +7,7 @@ import numpy as np
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.bspline import BSplineBasis
 from jaxspline.bases.periodic import PeriodicBasis, extend
-from jaxspline.support.origin import Origin
+from jaxspline.data.origin import Origin
 
 
 def to_bspline(basis: Basis, working: Any, level: Origin) -> Any:

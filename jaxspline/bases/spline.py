@@ -4,13 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxspline.bases import scipy_format
 from jaxspline.bases.basis import Basis
+from jaxspline.data.arrays import ArrayLike, Values, cast, precision, read
+from jaxspline.data.origin import Origin, Points
 from jaxspline.polynomial.curve import Curve, batch_note
 from jaxspline.polynomial.pieces import Pieces
 from jaxspline.polynomial.spans import find_piece
@@ -24,11 +25,10 @@ from jaxspline.support.batching import (
     rows_are_equal,
 )
 from jaxspline.support.checks import whole_number
+from jaxspline.support.compiling import compiled
 from jaxspline.support.devices import Argument
 from jaxspline.support.groups import Shortcut, map_in_groups
-from jaxspline.support.host import ArrayLike, Values, cast, precision, read
 from jaxspline.support.indexing import select
-from jaxspline.support.origin import Origin, Points
 
 
 class Spline(Curve):
@@ -55,7 +55,6 @@ class Spline(Curve):
             level, working = Origin.zero(values.shape[:-1], dtype), cast(values, dtype)
         else:
             level, working = Origin.split(values, dtype)
-        working = working.copy() if isinstance(working, np.ndarray) else working
         self._set(basis=basis, working=working, level=level)
 
     @property
@@ -82,6 +81,9 @@ class Spline(Curve):
     @property
     def _origin(self) -> Origin:
         return self.basis.origin
+
+    def _read(self, x: ArrayLike, name: str) -> tuple[Values, np.dtype]:
+        return super()._read(self.basis._read(x, name), name)
 
     def _pieces(self) -> Pieces:
         return self.basis._curve(self.working)
@@ -173,12 +175,12 @@ def assemble_spline(basis: Basis, working: Array, level: Origin | None = None) -
     return Spline._assemble(basis=basis, working=working, level=level)
 
 
-@jax.jit
+@compiled
 def _in_bsplines(spline: Spline) -> tuple[Basis, Array, Origin]:
     return spline._map(lambda one: (*one.basis._in_bsplines(one.working), one.level))
 
 
-@partial(jax.jit, static_argnames="order")
+@partial(compiled, static_argnames="order")
 def _derivative(spline: Spline, order: int) -> Spline:
     def one(spline: Spline) -> Spline:
         ok = spline.basis._checked()[0] & jnp.isfinite(spline.working).all()

@@ -9,14 +9,15 @@ from jax import Array
 
 from jaxspline.bases.lookups import Orders
 from jaxspline.bases.spline import read_coef
-from jaxspline.bases.tensor import AdditiveBasis, Table
+from jaxspline.bases.tensor import AdditiveBasis, Coordinates
+from jaxspline.data.arrays import ArrayLike, precision
+from jaxspline.data.lengths import at_round_length
+from jaxspline.data.origin import Origin
 from jaxspline.polynomial.curve import batch_note
 from jaxspline.support.arrays import common_precision, nan_unless
 from jaxspline.support.batching import Shape, map_batch, with_queries
-from jaxspline.support.host import ArrayLike, precision
+from jaxspline.support.compiling import compiled, sends_constants
 from jaxspline.support.indexing import Batched, select
-from jaxspline.support.lengths import at_round_length
-from jaxspline.support.origin import Origin
 
 
 class Surface(Batched):
@@ -44,10 +45,10 @@ class Surface(Batched):
         dtype = precision(values, *(axis.offsets for axis in basis.axes))
         sums_to_one = len(basis.groups) == 1 and all(a.extrapolate != "zero" for a in basis.axes)
         level, working = Origin.split(values, dtype, sums_to_one)
-        working = working.copy() if isinstance(working, np.ndarray) else working
         self._set(basis=basis, working=working, level=level)
 
     @property
+    @sends_constants
     def coef(self) -> Any:
         """The coefficients. With several terms, the first holds the intercept."""
         first = self.basis._term_sizes()[0]
@@ -69,17 +70,17 @@ class Surface(Batched):
             partial(_evaluate, deriv=self._read_deriv(deriv)), self, self._locate(X)
         )
 
-    def _locate(self, X: ArrayLike) -> Table:
+    def _locate(self, X: ArrayLike) -> Coordinates:
         return self.basis._locate(X, self.batch_shape, self.working)
 
     def _read_deriv(self, deriv: int | Orders) -> Orders:
         return self.basis._read_deriv(deriv)
 
-    def _offsets(self, table: Table) -> tuple[Array, ...]:
-        return self.basis._offsets(table)
+    def _offsets(self, points: Coordinates) -> tuple[Array, ...]:
+        return self.basis._offsets(points)
 
-    def _values(self, table: Table, deriv: Orders) -> Array:
-        return _evaluate(self, table, deriv)
+    def _values(self, points: Coordinates, deriv: Orders) -> Array:
+        return _evaluate(self, points, deriv)
 
     def _nan_unless(self, ok: Array) -> "Surface":
         return self._replace(working=nan_unless(ok, self.working))
@@ -96,14 +97,14 @@ class Surface(Batched):
         return f"{len(self.basis.axes)} columns, size={self.basis.size}{batch_note(self)}"
 
 
-@partial(jax.jit, static_argnames="deriv")
-def _evaluate(surface: Surface, table: Table, deriv: Orders) -> Array:
-    def one(basis: AdditiveBasis, own: tuple[Array, Origin], table: Table) -> Array:
-        values = basis._lookups().values(own[0], basis._offsets(table), deriv)
+@partial(compiled, static_argnames="deriv")
+def _evaluate(surface: Surface, points: Coordinates, deriv: Orders) -> Array:
+    def one(basis: AdditiveBasis, own: tuple[Array, Origin], points: Coordinates) -> Array:
+        values = basis._lookups().values(own[0], basis._offsets(points), deriv)
         return values if any(deriv) else own[1].add_to(values)
 
-    surface, table = common_precision((surface, table))
+    surface, points = common_precision((surface, points))
     basis, own = surface.basis, ((surface.working, surface.level), surface.working.shape[:-1])
     return map_batch(
-        one, (basis, basis.batch_shape), own, *with_queries(surface.batch_shape, table)
+        one, (basis, basis.batch_shape), own, *with_queries(surface.batch_shape, points)
     )

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -14,6 +13,10 @@ from jax import Array
 from jaxspline.bases.basis import Basis, check_dense
 from jaxspline.bases.lookups import Lookups, Orders, by_term
 from jaxspline.bases.spline import check_basis
+from jaxspline.data.arrays import ArrayLike, precision
+from jaxspline.data.lengths import at_round_length
+from jaxspline.data.origin import Points
+from jaxspline.data.tables import check_alike, match_table
 from jaxspline.support.arrays import common_precision, nan_unless
 from jaxspline.support.batching import (
     Shape,
@@ -24,14 +27,12 @@ from jaxspline.support.batching import (
     with_queries,
 )
 from jaxspline.support.checks import whole_number
-from jaxspline.support.host import ArrayLike, precision, read_columns
+from jaxspline.support.compiling import compiled, sends_constants
 from jaxspline.support.indexing import Batched
-from jaxspline.support.lengths import at_round_length
-from jaxspline.support.origin import Points
 from jaxspline.support.pytree import Pytree, static
 
 
-class Table(Pytree):
+class Coordinates(Pytree):
     """Points with several coordinates, on their way into compiled code."""
 
     columns: tuple[Points, ...]
@@ -82,29 +83,28 @@ class AdditiveBasis(Batched):
         Args:
             deriv: the order of the derivative in each column.
         """
-        table = self._locate(X)
-        check_dense(table.shape, self.size, "Evaluate a js.Surface, which never forms it")
+        points = self._locate(X)
+        check_dense(points.shape, self.size, "Evaluate a js.Surface, which never forms it")
         return at_round_length(
-            functools.partial(_design, deriv=self._read_deriv(deriv)), self, table
+            functools.partial(_design, deriv=self._read_deriv(deriv)), self, points
         )
 
     def _term_sizes(self) -> list[int]:
         return [math.prod(axis.size for axis in term) for term in by_term(self.groups, self.axes)]
 
-    def _locate(self, X: ArrayLike, batch: Shape | None = None, *others: Any) -> Table:
-        if self.names and hasattr(X, "keys") and all(name in X for name in self.names):
-            X = OrderedDict((name, X[name]) for name in self.names)  # a table, or one row of it
-        columns, names = read_columns(X, "X")
-        if names and self.names and names != self.names:
-            raise ValueError(f"X has the columns {names}, but the fit had {self.names}.")
-        if len(columns) != len(self.axes):
-            raise ValueError(
-                f"X must have {len(self.axes)} columns on its last axis, found {len(columns)}."
-            )
+    def _locate(self, X: ArrayLike, batch: Shape | None = None, *others: Any) -> Coordinates:
+        table = match_table(X, self.names, len(self.axes))
+        titles = [table.title(place) for place in range(len(self.axes))]
+        columns = [
+            axis._read(*own) for axis, *own in zip(self.axes, table.columns, titles, strict=True)
+        ]
+        check_alike(columns)
         query_batch(self.batch_shape if batch is None else batch, columns[0].shape, "a column of X")
         dtype = precision(*columns, *(axis.offsets for axis in self.axes), *others)
-        pairs = zip(self.axes, columns, strict=True)
-        return Table(tuple(axis._points(column, dtype, "X") for axis, column in pairs))
+        each = zip(self.axes, columns, titles, strict=True)
+        return Coordinates(
+            tuple(axis._points(column, dtype, title) for axis, column, title in each)
+        )
 
     def _read_deriv(self, deriv: int | Orders) -> Orders:
         if isinstance(deriv, int) and (not deriv or len(self.axes) == 1):
@@ -115,8 +115,8 @@ class AdditiveBasis(Batched):
             )
         return tuple(whole_number(order, "deriv") for order in deriv)
 
-    def _offsets(self, table: Table) -> tuple[Array, ...]:
-        pairs = zip(self.axes, table.columns, strict=True)
+    def _offsets(self, points: Coordinates) -> tuple[Array, ...]:
+        pairs = zip(self.axes, points.columns, strict=True)
         return tuple(axis.origin.offsets(points, axis._cycle) for axis, points in pairs)
 
     def _lookups(self) -> Lookups:
@@ -147,6 +147,7 @@ class TensorBasis(AdditiveBasis):
         """The size of each basis."""
         return tuple(axis.size for axis in self.axes)
 
+    @sends_constants
     def penalties(self, order: int = 2) -> tuple[Array, ...]:
         """For each axis, the matrix P with `coef @ P @ coef` = the integral over the knots' box of
         the squared `order`-th derivative along that axis.
@@ -161,11 +162,11 @@ class TensorBasis(AdditiveBasis):
         )
 
 
-@functools.partial(jax.jit, static_argnames="deriv")
-def _design(basis: AdditiveBasis, table: Table, deriv: Orders) -> Array:
-    def one(basis: AdditiveBasis, table: Table) -> Array:
-        rows, valid = basis._lookups().rows(basis._offsets(table), deriv)
+@functools.partial(compiled, static_argnames="deriv")
+def _design(basis: AdditiveBasis, points: Coordinates, deriv: Orders) -> Array:
+    def one(basis: AdditiveBasis, points: Coordinates) -> Array:
+        rows, valid = basis._lookups().rows(basis._offsets(points), deriv)
         return nan_unless(valid[..., None], rows)
 
-    basis, table = common_precision((basis, table))
-    return map_batch(one, (basis, basis.batch_shape), *with_queries(basis.batch_shape, table))
+    basis, points = common_precision((basis, points))
+    return map_batch(one, (basis, basis.batch_shape), *with_queries(basis.batch_shape, points))

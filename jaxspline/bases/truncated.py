@@ -11,11 +11,12 @@ from jax import Array
 from jaxspline.bases.bspline import BSplineBasis
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.recursion import power_coefficients
+from jaxspline.data.arrays import ArrayLike, Host, Values, cast
+from jaxspline.data.origin import Origin
 from jaxspline.polynomial import powers
 from jaxspline.support.arrays import frozen, matmul, nan_unless, out_of_reach, root, take
 from jaxspline.support.batching import map_batch
-from jaxspline.support.host import ArrayLike, Host, Values, cast
-from jaxspline.support.origin import Origin
+from jaxspline.support.compiling import compiled, sends_constants
 
 
 class TruncatedPowerBasis(BSplineBasis):
@@ -89,6 +90,7 @@ class TruncatedPowerBasis(BSplineBasis):
             return Host((change @ coef.minus()[..., None])[..., 0])
         return _to_bsplines(self, cast(coef, dtype))
 
+    @sends_constants
     def _coef_of(self, working: Array, level: Origin) -> Any:
         """In NumPy float64 unless traced: float32 cannot hold a curve in these coefficients."""
         taylor, jumps = _taylor_and_jumps(self, working)
@@ -112,7 +114,7 @@ class TruncatedPowerBasis(BSplineBasis):
         return xp.concatenate([xp.stack(terms, axis=-1), jumps], axis=-1)
 
 
-@jax.jit
+@compiled
 def _to_bsplines(basis: TruncatedPowerBasis, coef: Array) -> Array:
     def one(basis: TruncatedPowerBasis, coef: Array) -> Array:
         change = basis._to_working()
@@ -121,7 +123,7 @@ def _to_bsplines(basis: TruncatedPowerBasis, coef: Array) -> Array:
     return map_batch(one, (basis, basis.batch_shape), (coef, coef.shape[:-1]))
 
 
-@jax.jit
+@compiled
 def _taylor_and_jumps(basis: TruncatedPowerBasis, working: Array) -> tuple[Array, Array]:
     """The expansion about the first knot, and what each interior knot adds to it.
 

@@ -1,13 +1,15 @@
 """Asymmetric fits on a basis, which users run on thousands of spectra with the same x."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspline.bases.spline import assemble_spline
-from jaxspline.fitting.data import Data, binade
+from jaxspline.bases.penalties import Penalty
+from jaxspline.bases.spline import Spline, assemble_spline
+from jaxspline.data.origin import Origin, Points
+from jaxspline.data.sample import Data, Sample, binade
 from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.method import Posed
 from jaxspline.fitting.on_basis import OnBasis
@@ -19,22 +21,26 @@ from jaxspline.solvers.fixed_point import Round, settle
 from jaxspline.solvers.summary import Sizes, Summary
 from jaxspline.support.arrays import epsilon, nan_unless
 from jaxspline.support.groups import Shortcut
-from jaxspline.support.origin import Origin, Points
+from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status, first_fault
 
 
-class RefitPosterior(NamedTuple):
+class RefitPosterior(Pytree):
     """Enough to solve again, which for many curves costs less than a covariance for each."""
 
-    method: OnBasis
     x: Array
     weights: Array
     log_lam: Array
+    penalty: str = static()
+    order: int = static()
 
-    def variance(self, curve: Any, x: Array, deriv: int) -> tuple[Array, Array]:
-        zeros = jnp.zeros_like(self.x)
-        data = Data(Points((self.x,), True), zeros, Origin.zero((), x.dtype), self.weights)
-        again = self.method.solve(data, Smoothness("log_lam", self.log_lam), first_fault())
+    def variance(self, curve: Spline, x: Array, deriv: int) -> tuple[Array, Array]:
+        method, zeros = (
+            OnBasis(curve.basis, Penalty(self.penalty, self.order)),
+            jnp.zeros_like(self.x),
+        )
+        data = Data((Points((self.x,), True),), zeros, Origin.zero((), x.dtype), self.weights)
+        again = method.solve(method.clean(data), Smoothness("log_lam", self.log_lam), first_fault())
         return again.posterior.variance(curve, x, deriv)
 
 
@@ -57,23 +63,23 @@ class Baselines(OnBasis):
         outcome = super().finish(posed, solver, scout, smoothness, log_lam)
         return outcome._replace(posterior=self._posterior(outcome.sample, outcome.log_lam))
 
-    def _posterior(self, sample: Any, log_lam: Array) -> RefitPosterior:
-        method = OnBasis(self.basis, self.penalty)
-        return RefitPosterior(method, sample.x, sample.weights * sample.units.weight_scale, log_lam)
+    def _posterior(self, sample: Sample, log_lam: Array) -> RefitPosterior:
+        weights = sample.weights * sample.units.weight_scale
+        return RefitPosterior(sample.x, weights, log_lam, *self.penalty)
 
-    def for_like_curves(self, data: Data, count: int, *settings: Any) -> Shortcut | None:
+    def for_like_curves(self, sample: Sample, count: int, *settings: Any) -> Shortcut | None:
         (smoothness, objective), basis = settings, self.basis
-        _, sample, log_unit, status = self.pose(data, smoothness, smoothness.lam_status())
+        _, sample, log_unit, status = self.pose(sample, smoothness, smoothness.lam_status())
         band = Band.of(basis._lookup(), sample.x, self.penalty.for_fit(basis)[0])
         least = jnp.minimum(objective.level, 1 - objective.level)
         lightest = least * sample.weights.astype(least.dtype)
         exact = band.is_exact(lightest, jnp.exp(smoothness.given_to_solver(log_unit)))
         return Shortcut(exact & (status == 0), lambda: self._replace(band=band))
 
-    def quickly(self, data: Data, smoothness: Smoothness, objective: Objective) -> Fit | None:
+    def quickly(self, sample: Sample, smoothness: Smoothness, objective: Objective) -> Fit | None:
         if self.band is None:
             return None
-        _, sample, log_unit, status = self.pose(data, smoothness, smoothness.lam_status())
+        _, sample, log_unit, status = self.pose(sample, smoothness, smoothness.lam_status())
         root_lam = jnp.exp(smoothness.given_to_solver(log_unit) / 2)
         shared = (self.band, objective, sample.weights.astype(log_unit.dtype), sample.n, root_lam)
         coef, weights, rss, df, change = _for_curves(shared, sample.y)
@@ -91,8 +97,8 @@ class Baselines(OnBasis):
             status,
         ).fit()
         weights = fit.posterior.weights
-        return fit._replace(
-            weights=nan_unless(status == 0, weights),
+        return fit._with(
+            weights=nan_unless((status == 0) & sample.present, weights),
             weight_scale=binade(weights.max()),
             reml=unknown,
         )

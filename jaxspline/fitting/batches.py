@@ -4,25 +4,25 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspline.fitting.data import Data
+from jaxspline.data.sample import Data, Sample
 from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.joint import choose_jointly
 from jaxspline.fitting.method import Method
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import common_precision
 from jaxspline.support.batching import first_row, map_batch, rows_are_equal
+from jaxspline.support.compiling import compiled
 from jaxspline.support.devices import Argument
 from jaxspline.support.groups import Shortcut, map_in_groups
 
 
-@jax.jit
+@compiled
 def fit_batch(method: Method, data: Data, smoothness: Smoothness) -> Fit:
-    def one(data: Data, method: Method, smoothness: Smoothness) -> Fit:
-        return method.fit(data, smoothness, smoothness.lam_status())
+    def one(sample: Sample, method: Method, smoothness: Smoothness) -> Fit:
+        return method.fit(sample, smoothness, smoothness.lam_status())
 
     method, data, smoothness = common_precision((method, data, smoothness))
     if smoothness.joint:
@@ -40,7 +40,7 @@ def map_curves(
     share: bool = False,
     groupable: bool = True,
 ) -> Any:
-    """`function(data, method, smoothness, *others)` for each curve.
+    """`function(sample, method, smoothness, *others)` for each curve.
 
     Args:
         copies: how many fits of a curve the function holds at once.
@@ -49,8 +49,8 @@ def map_curves(
         groupable: false if the function may close over traced values, as users' ones may.
     """
 
-    def one(x: Any, y: Any, level: Any, weights: Any, *rest: Any) -> Any:
-        return function(Data(x, y, level, weights), *rest)
+    def one(x: Any, y: Any, level: Any, weights: Any, method: Method, *rest: Any) -> Any:
+        return function(method.clean(Data(x, y, level, weights)), method, *rest)
 
     def shortcut(*arguments: Argument) -> Shortcut | None:
         (x, x_rows), (y, rows), _, (weights, weight_rows), *rest = arguments
@@ -61,13 +61,14 @@ def map_curves(
         alike = ((jnp.isnan(y) == jnp.isnan(y[:1])) & ~jnp.isinf(y)).all()
         alike &= rows_are_equal([tree for tree, shape in rest if shape])
         method, *settings = first[4:]
-        tuned = method.for_like_curves(Data(*first[:4]), math.prod(rows), *settings)
+        tuned = method.for_like_curves(method.clean(Data(*first[:4])), math.prod(rows), *settings)
 
         def prepare() -> Callable[..., Any]:
             ready = tuned.prepare() if tuned else method
 
             def quickly(_: Any, own_y: Array, level: Any, *__: Any) -> Any:
-                return function(Data(x, own_y, level, weights, like=y[0]), ready, *settings)
+                sample = ready.clean(Data(x, own_y, level, weights, like=y[0]))
+                return function(sample, ready, *settings)
 
             return quickly
 

@@ -1,14 +1,19 @@
 """The result of every fitter."""
 
-import statistics
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from statistics import NormalDist
+from typing import Any, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxspline.data.arrays import ArrayLike, cast, read
+from jaxspline.data.lengths import at_round_length, trimmed
+from jaxspline.data.origin import Points
+from jaxspline.fitting.statistics import Statistics
 from jaxspline.objectives.families import LINKS
 from jaxspline.polynomial.powers import per_unit
 from jaxspline.support.arrays import (
@@ -26,11 +31,9 @@ from jaxspline.support.batching import (
     query_batch,
     with_queries,
 )
+from jaxspline.support.compiling import compiled
 from jaxspline.support.groups import map_in_groups
-from jaxspline.support.host import ArrayLike, cast, read
 from jaxspline.support.indexing import Batched
-from jaxspline.support.lengths import at_round_length, trimmed
-from jaxspline.support.origin import Points
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status
 
@@ -69,28 +72,21 @@ class Fit(Batched):
         spline: the curve.
         log_lam: the logarithm of `lam`, which does not overflow whatever the units.
         df: the effective degrees of freedom, the trace of the smoother matrix.
-        sigma: the noise at unit weight, `sqrt(RSS / (n - df))`; NaN if the curve interpolates.
-        gcv: `n * RSS / (n - df)**2`.
-        reml: minus the restricted log-likelihood, with the variance profiled out.
         selection: how the number of knots was chosen, if it was: a `Selection` from
             `regression_spline`, or a `KnotChoice` from `free_knot_spline`.
-        weights: with a `loss` or a `family`, each observation's weight in the last round.
         family: "gaussian", "poisson" or "binomial". The curve and `se` are on its link's scale.
     """
 
     spline: Any
     log_lam: Array
     df: Array
-    sigma: Array
-    gcv: Array
-    reml: Array
+    statistics: Statistics
     posterior: Any
     weight_scale: Array
     # Floats, because an integer leaf would break `jax.grad` with respect to a fit.
     count: Array
     code: Array
     selection: Any
-    weights: Any = None
     family: str = static(default="gaussian")
 
     def __call__(self, x: ArrayLike, deriv: int = 0) -> Array:
@@ -109,16 +105,27 @@ class Fit(Batched):
         """The two ends of a pointwise band for `mean`, or for a derivative of the curve."""
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, found {level}.")
-        reach = statistics.NormalDist().inv_cdf(0.5 + level / 2)
+        reach = NormalDist().inv_cdf(0.5 + level / 2)
         return self._query(partial(_interval, reach=reach), x, deriv)
 
     def _query(self, function: Any, x: ArrayLike, deriv: int) -> Any:
         function = partial(function, deriv=self.spline._read_deriv(deriv))
         return at_round_length(function, self._bare(), self.spline._locate(x))
 
-    def _bare(self) -> "Fit":
+    def _bare(self) -> Self:
         """Without what queries do not need, and whose shapes would only compile them again."""
-        return self._replace(weights=None, selection=None)
+        return self._replace(statistics=self.statistics._replace(weights=None), selection=None)
+
+    def _with(self, **fields: Any) -> Self:
+        """With other values for some fields or statistics, the latter as users see them."""
+        numbers = {
+            name: fields.pop(name, self.statistics.shown(name)) for name in Statistics._fields
+        }
+        return self._replace(statistics=Statistics.of(**numbers), **fields)
+
+    def _map_weights(self, function: Callable[[Array], Array]) -> Self:
+        weights = jax.tree.map(function, self.statistics.weights)
+        return self._replace(statistics=self.statistics._replace(weights=weights))
 
     def leverage(self, x: ArrayLike, weights: ArrayLike | None = None) -> Array:
         """How much observations at x with these weights pull their own fitted values.
@@ -139,6 +146,26 @@ class Fit(Batched):
         return exponential(self.log_lam)
 
     @property
+    def sigma(self) -> Array:
+        """The noise at unit weight, `sqrt(RSS / (n - df))`; NaN if the curve interpolates."""
+        return self.statistics.shown("sigma")
+
+    @property
+    def gcv(self) -> Array:
+        """The generalized cross-validation score, `n * RSS / (n - df)**2`."""
+        return self.statistics.shown("gcv")
+
+    @property
+    def reml(self) -> Array:
+        """Minus the restricted log-likelihood, with the variance profiled out."""
+        return self.statistics.shown("reml")
+
+    @property
+    def weights(self) -> Any:
+        """With a `loss` or a `family`, each row's weight in the last round; NaN if it is absent."""
+        return self.statistics.shown("weights")
+
+    @property
     def n(self) -> Array:
         """The number of observations used."""
         return self.count.astype(jnp.int32)
@@ -150,7 +177,7 @@ class Fit(Batched):
 
     @property
     def ok(self) -> Array:
-        return self.code == 0
+        return ~self.code.astype(bool)
 
     @property
     def batch_shape(self) -> Shape:
@@ -180,7 +207,7 @@ class Fit(Batched):
 
 def exponential(log_lam: Array) -> Any:
     if not out_of_reach(log_lam) and log_lam.dtype == np.float32:
-        logs = np.asarray(log_lam, np.float64)
+        logs = np.asarray(jax.device_get(log_lam), np.float64)
         if (np.isfinite(logs) & (abs(logs) > 87)).any():
             return np.exp(logs)
     return jnp.exp(log_lam)
@@ -188,17 +215,18 @@ def exponential(log_lam: Array) -> Any:
 
 def raise_if_failed(status: Array, on_host: bool) -> None:
     """One curve of host data fails loudly. Anything else carries its status."""
-    if not on_host or is_traced(status):
-        return
-    status.block_until_ready()  # until then JAX may read the user's arrays, which they may refill
-    if not status.shape and (code := int(status)):
+    if (
+        on_host
+        and not (status.shape or is_traced(status))
+        and (code := int(jax.device_get(status)))
+    ):
         raise ValueError(Status(code).message)
 
 
 def as_given(fit: AnyFit, length: int, on_host: bool) -> AnyFit:
     """Raise if that is due, and show no weights of padding."""
     raise_if_failed(fit.code, on_host)
-    return fit if fit.weights is None else fit._replace(weights=trimmed(fit.weights, length, -1))
+    return fit._map_weights(partial(trimmed, length=length, axis=-1))
 
 
 def _map_points(function: Any, fit: Fit, *queries: Any) -> Array:
@@ -213,7 +241,7 @@ def _variance(fit: Fit, points: Points, deriv: int) -> tuple[Array, Array]:
     return fit.posterior.variance(fit.spline, fit.spline._offsets(points), deriv)
 
 
-@partial(jax.jit, static_argnames="deriv")
+@partial(compiled, static_argnames="deriv")
 def _standard_error(fit: Fit, points: Points, deriv: int) -> Array:
     def one(fit: Fit, points: Points) -> Array:
         variance, x_unit = _variance(fit, points, deriv)
@@ -227,12 +255,12 @@ def _standard_error(fit: Fit, points: Points, deriv: int) -> Array:
     return _map_points(one, fit, points)
 
 
-@partial(jax.jit, static_argnames="deriv")
+@partial(compiled, static_argnames="deriv")
 def _mean(fit: Fit, points: Points, deriv: Any) -> Array:
     return _on_scale_of_data(fit, fit.spline._values(points, deriv), deriv)
 
 
-@partial(jax.jit, static_argnames="deriv")
+@partial(compiled, static_argnames="deriv")
 def _interval(fit: Fit, points: Points, deriv: Any, reach: float) -> tuple[Array, ...]:
     curve, error = fit.spline._values(points, deriv), _standard_error(fit, points, deriv)
     return tuple(_on_scale_of_data(fit, curve + side * error, deriv) for side in (-reach, reach))
@@ -244,7 +272,7 @@ def _on_scale_of_data(fit: Fit, curve: Array, deriv: Any) -> Array:
     return nan_unless(known, link(jnp.where(known, curve, 0)))
 
 
-@jax.jit
+@compiled
 def _leverage(fit: Fit, points: Points, weights: Array) -> Array:
     def one(fit: Fit, points: Points, weights: Array) -> Array:
         variance = _variance(fit, points, 0)[0]

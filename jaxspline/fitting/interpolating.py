@@ -3,12 +3,15 @@
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxspline.fitting.data import Columns, Data, clean
+from jaxspline.data.arrays import ArrayLike, cast, read
+from jaxspline.data.lengths import padded
+from jaxspline.data.observations import Observations
+from jaxspline.data.origin import Origin
+from jaxspline.data.sample import Data, clean
 from jaxspline.fitting.fit import raise_if_failed
 from jaxspline.fitting.sites import from_sites, gaps_after, x_unit
 from jaxspline.polynomial.curve import PiecewisePolynomial, from_pieces
@@ -24,10 +27,8 @@ from jaxspline.support.arrays import (
 )
 from jaxspline.support.batching import batch_shape
 from jaxspline.support.checks import one_of, whole_number
+from jaxspline.support.compiling import compiled
 from jaxspline.support.groups import map_in_groups
-from jaxspline.support.host import ArrayLike, cast, read
-from jaxspline.support.lengths import padded
-from jaxspline.support.origin import Origin
 from jaxspline.support.sorting import device_order, host_order
 from jaxspline.support.status import Status, first_fault
 
@@ -66,21 +67,21 @@ def interpolating_spline(
         raise ValueError('bc="clamped" needs degree=3: straight pieces have no slope to choose.')
     if not hasattr(slopes, "__len__") or len(slopes) != 2:
         raise ValueError(f"slopes must be a pair (left, right), found {slopes!r}.")
-    columns = padded(Columns.read(x, y, None), slopes)
-    origin, data = columns.with_own_origin(periodic=bc == "periodic")
+    observations = padded(Observations.read(x, y, None), slopes)
+    origin, data = observations.with_own_origin(periodic=bc == "periodic")
     left, right = (cast(read(slope, "slopes"), data.y.dtype) for slope in slopes)
     if bc != "clamped" and not all(
         isinstance(end, np.ndarray) and not end.any() for end in (left, right)
     ):
         raise ValueError(f'slopes are for bc="clamped", found bc={bc!r}.')
-    batch_shape(data=columns.batch_shape, left_slope=left.shape, right_slope=right.shape)
+    batch_shape(data=observations.batch_shape, left_slope=left.shape, right_slope=right.shape)
     order = host_order(data.x.terms[0])
     curve, status = _interpolate_batch(origin, order, data, left, right, degree, bc)
-    raise_if_failed(status, columns.on_host)
+    raise_if_failed(status, observations.on_host)
     return curve
 
 
-@partial(jax.jit, static_argnames=("degree", "ends"))
+@partial(compiled, static_argnames=("degree", "ends"))
 def _interpolate_batch(
     origin: Origin,
     order: Array | None,
@@ -101,7 +102,7 @@ def _interpolate_batch(
 
 def _distinct_rows(origin: Origin, order: Array | None, data: Data) -> tuple[Array, Array, Array]:
     """A row for each distinct x, in order and padded with the last; that one's place; a status."""
-    sample = clean(data, origin)
+    sample = clean(data, [origin.offsets(data.x)])
     order = device_order(sample.x, sample.present) if order is None else order
     x, y, present = (take(column, order) for column in (sample.x, data.y, sample.present))
     before = jnp.pad(

@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspline.data.sample import Data
 from jaxspline.fitting import criteria, search
-from jaxspline.fitting.data import Data
 from jaxspline.fitting.method import Method
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import divide, epsilon, frozen, frozen_unless, take
@@ -31,7 +31,7 @@ def _over_curves(function: Callable[..., Any], inputs: Any, shared: Any) -> Any:
     method, data, smoothness = inputs
 
     def one(method: Method, smoothness: Smoothness, shared: Any, *columns: Any) -> Any:
-        posed = method.pose(Data(*columns), smoothness, smoothness.lam_status())
+        posed = method.pose(method.clean(Data(*columns)), smoothness, smoothness.lam_status())
         solver = posed.method.solver(posed.sample)
         sizes = solver.sizes
         informs = (sizes.most_df > sizes.least_df) & (sizes.n > sizes.least_df + 1)

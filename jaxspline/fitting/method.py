@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspline.fitting.data import Data, Sample
+from jaxspline.data.sample import Data, Sample
 from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.outcome import Outcome
 from jaxspline.fitting.smoothness import Smoothness
@@ -39,8 +39,12 @@ class Method(Pytree):
         """The working memory of one fit, in points."""
         return points
 
-    def pose(self, data: Data, smoothness: Smoothness, fault: Array) -> Posed:
-        """Check and clean one curve's data. `fault` is the status of the other arguments."""
+    def clean(self, data: Data) -> Sample:
+        """One curve's data, cleaned and in their own order."""
+        raise NotImplementedError
+
+    def pose(self, sample: Sample, smoothness: Smoothness, fault: Array) -> Posed:
+        """Check the data against the method. `fault` is the status of the other arguments."""
         raise NotImplementedError
 
     def solver(self, sample: Sample) -> Any:
@@ -54,7 +58,7 @@ class Method(Pytree):
     ) -> Outcome:
         raise NotImplementedError
 
-    def for_like_curves(self, data: Data, count: int, *settings: Any) -> Shortcut | None:
+    def for_like_curves(self, sample: Sample, count: int, *settings: Any) -> Shortcut | None:
         """A way to prepare the method for this many curves that differ from one only in y.
 
         Args:
@@ -62,16 +66,16 @@ class Method(Pytree):
         """
         return None
 
-    def quickly(self, data: Data, smoothness: Smoothness, objective: Objective) -> Fit | None:
+    def quickly(self, sample: Sample, smoothness: Smoothness, objective: Objective) -> Fit | None:
         """The reweighted fit, if `for_like_curves` has prepared a way of its own to find it."""
         return None
 
-    def for_rounds(self, data: Data) -> tuple["Method", Sample]:
-        """The method, made ready to fit these x many times, and the data cleaned but unsorted."""
-        raise NotImplementedError
+    def for_rounds(self, sample: Sample) -> "Method":
+        """The method, made ready to fit these x many times."""
+        return self
 
-    def solve(self, data: Data, smoothness: Smoothness, fault: Array) -> Outcome:
-        posed = self.pose(data, smoothness, fault)
+    def solve(self, sample: Sample, smoothness: Smoothness, fault: Array) -> Outcome:
+        posed = self.pose(sample, smoothness, fault)
         solver = posed.method.solver(posed.sample)
         smoothness = frozen_unless(posed.status == 0, smoothness)
         criterion = "reml" if smoothness.rule == "laplace" else smoothness.rule
@@ -79,19 +83,20 @@ class Method(Pytree):
         log_lam = smoothness.resolve(solver, scout, posed.log_unit, posed.sample.units)
         return self.finish(posed, solver, scout, smoothness, log_lam)
 
-    def fit(self, data: Data, smoothness: Smoothness, fault: Array) -> Fit:
+    def fit(self, sample: Sample, smoothness: Smoothness, fault: Array) -> Fit:
         """Fit one curve. `fault` is the status so far."""
-        return self.solve(data, smoothness, fault).fit()
+        return self.solve(sample, smoothness, fault).fit()
 
     def regress(
-        self, data: Data, smoothness: Smoothness, fault: Array, x: Array
+        self, sample: Sample, smoothness: Smoothness, fault: Array
     ) -> tuple[Outcome, Found]:
-        """One round of reweighting, on observations at the offsets x."""
+        """One round of reweighting, on the working response and weights in `sample`."""
+        (x,), y, _ = sample.given
 
         def values(outcome: Outcome) -> Array:
             return outcome.curve.level.add_to(evaluate(outcome.curve._pieces(), x))
 
-        outcome = self.solve(data, smoothness, fault)
+        outcome = self.solve(sample, smoothness, fault)
         fitted, df = values(outcome), outcome.summary.df
 
         def drift(bend: Array) -> Array:
@@ -99,11 +104,10 @@ class Method(Pytree):
                 return jnp.zeros_like(df)
             # As log lam rises, the curve moves by the smoother of its own residuals.
             given = Smoothness("log_lam", outcome.log_lam)
-            motion = values(self.solve(data._replace(y=fitted - data.y), given, fault))
+            residuals = sample.reweighted(fitted - y, sample.weights * sample.units.weight_scale)
+            motion = values(self.solve(residuals, given, fault))
             variance = outcome.posterior.variance(outcome.curve, x, 0)[0]
-            weights: Any = data.weights
-            leverage = weights / outcome.sample.units.weight_scale * variance
-            return jnp.where(weights > 0, leverage * bend * motion, 0).sum()
+            return jnp.where(sample.present, sample.weights * variance * bend * motion, 0).sum()
 
         return outcome, Found(fitted, df, df - outcome.sizes.least_df, drift)
 

@@ -9,13 +9,15 @@ from jax import Array
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import Spline, assemble_spline, check_basis
-from jaxspline.fitting.data import Columns, Data, Sample, clean
+from jaxspline.data.observations import Level, Observations
+from jaxspline.data.sample import Data, Sample, clean
 from jaxspline.fitting.method import Method, Posed
 from jaxspline.fitting.outcome import Outcome
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.polynomial.pieces import place
 from jaxspline.polynomial.powers import differentiate
 from jaxspline.solvers import shapes
+from jaxspline.solvers.local_fits import RowStream
 from jaxspline.solvers.on_basis import BasisSolver
 from jaxspline.solvers.summary import Summary
 from jaxspline.solvers.variance import Variance
@@ -27,6 +29,7 @@ from jaxspline.support.arrays import (
     take,
 )
 from jaxspline.support.batching import Shape
+from jaxspline.support.exporting import exportable
 from jaxspline.support.pytree import static
 from jaxspline.support.status import Status, first_fault
 
@@ -44,15 +47,19 @@ def read_penalty(penalty: str, order: int, basis: Basis | None, lam: Any) -> Pen
     return Penalty.checked("difference" if unpenalized else penalty, order, basis)
 
 
-def data_for(basis: Basis, penalty: Penalty, columns: Columns) -> Data:
+def data_for(basis: Basis, observations: Observations, level: Level) -> Data:
     if basis.size > MAX_SIZE:
         raise ValueError(
             f"basis has {basis.size} functions, and a fit takes at most {MAX_SIZE}, since its time "
             "grows with the cube of that number. Use fewer knots, or js.smoothing_spline."
         )
-    dtype = columns.precision(basis.offsets)
-    x = basis._points(columns.x, dtype)
-    return columns.to_data(x, dtype, levelled=constants_are_free(basis, penalty))
+    dtype = observations.precision(basis.offsets)
+    return observations.to_data([basis._points(observations.x, dtype)], dtype, level)
+
+
+def level_for(basis: Basis | None, penalty: Penalty, otherwise: Level = "used") -> Level:
+    """y may have an origin only if adding it back to the curve changes nothing."""
+    return otherwise if constants_are_free(basis, penalty) else "zero"
 
 
 def constants_are_free(basis: Basis | None, penalty: Penalty) -> bool:
@@ -76,17 +83,13 @@ class OnBasis(Method):
     def is_linear(self) -> bool:
         return self.shape is None
 
-    def _clean(self, data: Data) -> Sample:
+    def clean(self, data: Data) -> Sample:
         basis = self.basis._checked()[1]
-        levelled = constants_are_free(basis, self.penalty)
-        return clean(data, basis.origin, levelled=levelled, cycle=basis._cycle)
+        x = basis.origin.offsets(data.x, basis._cycle)
+        return clean(data, [x], levelled=constants_are_free(basis, self.penalty))
 
-    def for_rounds(self, data: Data) -> tuple[Method, Sample]:
-        return self, self._clean(data)
-
-    def pose(self, data: Data, smoothness: Smoothness, fault: Array) -> Posed:
+    def pose(self, sample: Sample, smoothness: Smoothness, fault: Array) -> Posed:
         penalty, (valid_knots, basis) = self.penalty, self.basis._checked()
-        sample = self._clean(data)
         outside = (sample.lo < basis.offsets[0]) | (sample.hi > basis.offsets[-1])
         status = first_fault(
             (sample.status != 0, sample.status),
@@ -104,7 +107,7 @@ class OnBasis(Method):
         return Posed(safe, sample, log_unit, status)
 
     def solver(self, sample: Sample) -> BasisSolver:
-        return BasisSolver.of(self.basis, self.penalty, sample.raw, sample.n)
+        return BasisSolver.of(self.basis, self.penalty, RowStream.of(sample), sample.n)
 
     def scout(self, solver: BasisSolver, criterion: str) -> BasisSolver:
         return solver.scout()
@@ -150,6 +153,7 @@ class OnBasis(Method):
         return only_if(broken, constrained, (coef, summary, jnp.asarray(True)))
 
 
+@exportable
 class CoefficientPosterior(NamedTuple):
     covariance_root: Array
     # A variance above this is infinite.

@@ -3,10 +3,10 @@
 from typing import Any
 
 import jax
-import numpy as np
 
+from jaxspline.data.arrays import cast
+from jaxspline.data.sample import Data
 from jaxspline.fitting.batches import fit_batch
-from jaxspline.fitting.data import Data
 from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.method import Method
 from jaxspline.fitting.reweighting import reweight_batch
@@ -14,9 +14,7 @@ from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.objectives.families import FAMILIES
 from jaxspline.objectives.losses import Robust, Tilted
 from jaxspline.objectives.objective import Objective
-from jaxspline.support.batching import batch_shape
 from jaxspline.support.checks import one_of
-from jaxspline.support.host import cast
 
 
 def read_objective(loss: Any, family: str, smoothness: Smoothness) -> Objective | None:
@@ -48,10 +46,4 @@ def fit_curves(
     if objective is None:
         return fit_batch(method, data, smoothness)
     objective = jax.tree.map(lambda leaf: cast(leaf, data.y.dtype), objective)
-    shapes = [shape for _, shape in data.arguments()]
-    batch_shape(
-        data=np.broadcast_shapes(*shapes, method.batch_shape),
-        loss=objective.batch_shape,
-        **smoothness.shapes(),
-    )
     return reweight_batch(method, data, smoothness, objective)

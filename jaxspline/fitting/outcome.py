@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspline.data.sample import Sample
 from jaxspline.fitting import criteria
-from jaxspline.fitting.data import Sample
 from jaxspline.fitting.fit import Fit, Posterior
+from jaxspline.fitting.statistics import Statistics
 from jaxspline.solvers.summary import Sizes, Summary
 from jaxspline.support.arrays import (
     divide,
@@ -44,16 +45,17 @@ class Outcome(NamedTuple):
             + (sizes.n - sizes.least_df) * jnp.log(units.y_scale)
             - sample.log_weight_sum() / 2
         )
-        numbers: dict[str, Any] = {
-            **nan_unless(ok, {"log_lam": log_lam, "df": summary.df, "reml": reml}),
-            **nan_unless(ok & (spare | (sizes.n != sizes.most_df)), noise),
-        }
         return Fit(
             spline=curve,
+            log_lam=nan_unless(ok, log_lam),
+            df=nan_unless(ok, summary.df),
+            statistics=Statistics.of(
+                reml=nan_unless(ok, reml),
+                **nan_unless(ok & (spare | (sizes.n != sizes.most_df)), noise),
+            ),
             posterior=posterior,
             weight_scale=units.weight_scale,
             count=sizes.n,
             selection=None,
             code=status.astype(unit.dtype),
-            **numbers,
         )

@@ -3,25 +3,25 @@
 from typing import Any
 
 from jaxspline.bases.basis import Basis
+from jaxspline.data.arrays import ArrayLike
+from jaxspline.data.observations import Observations
 from jaxspline.fitting.baselines import Baselines
-from jaxspline.fitting.data import Columns
 from jaxspline.fitting.default_basis import default_basis
 from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.on_basis import (
     LEAST_LENGTH,
     OnBasis,
-    constants_are_free,
     data_for,
+    level_for,
     read_penalty,
 )
 from jaxspline.fitting.options import fit_curves, read_objective
 from jaxspline.fitting.parts import fit_in_parts
-from jaxspline.fitting.response import origin_for, per_exposure
+from jaxspline.fitting.response import per_exposure
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.objectives.losses import Asymmetric
 from jaxspline.solvers import shapes
 from jaxspline.support.checks import one_of
-from jaxspline.support.host import ArrayLike
 
 
 def penalized_spline(
@@ -72,29 +72,28 @@ def penalized_spline(
     >>> round(float(fit.df), 2), round(float(fit(0.5)), 2)
     (8.0, 0.14)
     """
-    columns = per_exposure(Columns.read(x, y, weights), family, offset, trials)
+    observations = per_exposure(Observations.read(x, y, weights), family, offset, trials)
     measure = read_penalty(penalty, order, basis, lam)
-    dtype = columns.precision(None if basis is None else basis.offsets)
+    dtype = observations.precision(None if basis is None else basis.offsets)
     smoothness = Smoothness.read(lam, df, dtype, joint_lam)
     objective = read_objective(loss, family, smoothness)
     if shape is not None:
         _check_shape(one_of(shape, "shape", shapes.SHAPES), basis, family)
 
-    def fit(columns: Columns, smoothness: Smoothness, basis: Basis | None) -> Fit:
-        levelled = constants_are_free(basis, measure)
+    level = objective.level_of_y if objective else "used"
+    # The rounds of reweighting know of no origin, and this shape must know where zero is.
+    level = level_for(basis, measure, "zero" if objective and shape == "nonnegative" else level)
+
+    def fit(observations: Observations, smoothness: Smoothness, basis: Basis | None) -> Fit:
         if basis is None:
-            origin, data = columns.with_own_origin(levelled=levelled)
+            origin, data = observations.with_own_origin(level=level)
             basis = default_basis(origin, data, measure)
         else:
-            data = data_for(basis, measure, columns)
-        if levelled:
-            data = origin_for(objective, columns, data, from_zero=shape == "nonnegative")
+            data = data_for(basis, observations, level)
         kind = Baselines if isinstance(objective, Asymmetric) else OnBasis
         return fit_curves(kind(basis, measure, shape), data, smoothness, objective)
 
-    if objective and objective.batch_shape:  # a batch that the parts know nothing of
-        return fit_in_parts(fit, columns, smoothness, basis, whole=True, least=None)
-    return fit_in_parts(fit, columns, smoothness, basis, least=LEAST_LENGTH)
+    return fit_in_parts(fit, observations, smoothness, basis, objective, least=LEAST_LENGTH)
 
 
 def _check_shape(shape: str, basis: Basis | None, family: str) -> None:

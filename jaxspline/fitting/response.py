@@ -1,69 +1,58 @@
-"""y as an objective needs it: counts over their exposure, and an origin that suits."""
+"""Counts as rates or proportions, with their exposure or trials in the weights."""
 
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxspline.fitting.data import Columns, Data, typical
-from jaxspline.objectives.losses import Asymmetric
-from jaxspline.objectives.objective import Objective
+from jaxspline.data.arrays import ArrayLike, Host, Values, cast
+from jaxspline.data.observations import Observations
 from jaxspline.support.arrays import frozen
-from jaxspline.support.host import ArrayLike, Host, cast, read
-from jaxspline.support.origin import Origin
+from jaxspline.support.compiling import compiled
 
 
 def per_exposure(
-    columns: Columns, family: str, offset: ArrayLike | None, trials: ArrayLike | None
-) -> Columns:
-    """Counts as rates or proportions, with the exposure or the trials in the weights."""
+    observations: Observations, family: str, offset: ArrayLike | None, trials: ArrayLike | None
+) -> Observations:
+    """Divide y by each row's exposure or trials, and multiply the weights by it."""
     for name, given, needs in (("offset", offset, "poisson"), ("trials", trials, "binomial")):
         if given is not None and family != needs:
             raise ValueError(f'{name} is for family="{needs}", found family={family!r}.')
     if offset is None and trials is None:
-        return columns
-    name = "trials" if offset is None else "offset"
-    values = read(trials if offset is None else offset, name)
-    if values.shape:
-        columns.check_beside(name, values)
-    parts = (columns.y, Host(np.ones(())) if columns.weights is None else columns.weights, values)
-    on_host, dtype = all(isinstance(part, Host) for part in parts), columns.precision(values)
-    xp: Any = np if on_host else jnp
-    shape = np.broadcast_shapes(*(part.shape for part in parts))
-    y, weights, given = (
-        xp.broadcast_to(cast(part, np.dtype(float) if on_host else dtype), shape) for part in parts
-    )
-    absent = xp.isnan(y) | xp.isnan(weights) | xp.isnan(given) | (weights == 0)
-    absent |= (given == (0 if offset is None else -np.inf)) & (y == 0)
-
-    def convert(y: Any, weights: Any, given: Any) -> tuple[Any, Any]:
-        exposure = given if offset is None else xp.exp(given)
-        return y / exposure, weights * xp.where(exposure == 0, 1, exposure)
-
-    with np.errstate(all="ignore"):
-        rate, weight = convert(y, weights, given)
-        rates = [xp.where(absent, np.nan, rate), weight]
-    if not on_host:  # an absent or a bad row must not put NaN into the gradient of a shared one
-        sound = jnp.isfinite(rates[0]) & jnp.isfinite(weight)
-        safe = convert(*(jnp.where(sound, part, 1) for part in (y, weights, given)))
-        rates = [jnp.where(sound, *pair) for pair in zip(safe, frozen(rates), strict=True)]
-    return Columns(
-        columns.x, *(Host(part.astype(dtype), weak=False) if on_host else part for part in rates)
-    )
+        return observations
+    logged = offset is not None
+    size = observations.read_beside(*((offset, "offset") if logged else (trials, "trials")))
+    weights = Host(np.ones(())) if observations.weights is None else observations.weights
+    parts, dtype = (observations.y, weights, size), observations.precision(size)
+    y: Values
+    if all(isinstance(part, Host) for part in parts):
+        with np.errstate(all="ignore"):  # the fit reports bad rows
+            rates = _rates(
+                np.broadcast_arrays(*(cast(own, np.dtype(float)) for own in parts)), logged, np
+            )
+            y, weights = (Host(part.astype(dtype), weak=False) for part in rates)
+    else:
+        y, weights = _rates_on_device([cast(part, dtype) for part in parts], logged)
+    return dataclasses.replace(observations, y=y, weights=weights)
 
 
-def origin_for(
-    objective: Objective | None, columns: Columns, data: Data, *, from_zero: bool = False
-) -> Data:
-    """With no origin of y for counts, and one that outliers do not set for a loss.
+def _rates(parts: Sequence[Any], logged: bool, xp: Any) -> tuple[Any, Any]:
+    y, weights, size = parts
+    exposure = xp.exp(size) if logged else size
+    # With no exposure a count of zero is an absent row, and any other is an infinite rate.
+    empty, impossible = (exposure == 0) & (y == 0), (exposure == 0) & (y != 0)
+    return y / xp.where(empty, 1, exposure), weights * xp.where(impossible, 1, exposure)
 
-    Args:
-        from_zero: whether the rounds must know where zero is.
-    """
-    if objective is None or not isinstance(columns.y, Host):
-        return data
-    from_zero |= objective.family != "gaussian"
-    if not from_zero and (data.y.dtype == np.float64 or isinstance(objective, Asymmetric)):
-        return data
-    level, y = Origin.split(columns.y, data.y.dtype, not from_zero and typical(columns.y.minus()))
-    return data._replace(y=y, level=level)
+
+@partial(compiled, static_argnames="logged")
+def _rates_on_device(parts: Sequence[Array], logged: bool) -> list[Array]:
+    """An absent or a bad row must not put NaN into the gradient of a shared one."""
+    parts = jnp.broadcast_arrays(*parts)
+    rates = _rates(frozen(parts), logged, jnp)
+    sound = jnp.isfinite(rates[0]) & jnp.isfinite(rates[1])
+    safe = _rates([jnp.where(sound, part, 1) for part in parts], logged, jnp)
+    return [jnp.where(sound, *pair) for pair in zip(safe, rates, strict=True)]

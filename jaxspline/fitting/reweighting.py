@@ -3,12 +3,11 @@
 import math
 from typing import Any, NamedTuple, Protocol
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspline.data.sample import Data, Sample
 from jaxspline.fitting.batches import map_curves
-from jaxspline.fitting.data import Data, Sample
 from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.method import Method
 from jaxspline.fitting.outcome import Outcome
@@ -16,7 +15,7 @@ from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.objectives.objective import Cases, Found, Guess, Last, Objective
 from jaxspline.solvers.fixed_point import Round, Settled, settle
 from jaxspline.support.arrays import common_precision, frozen, frozen_unless, nan_unless
-from jaxspline.support.origin import Origin
+from jaxspline.support.compiling import compiled
 from jaxspline.support.status import Status, first_fault
 
 # From this round on lam stays as it is, in case it is jumping between two minima.
@@ -25,28 +24,27 @@ LAST_CHOICE = 80
 
 class Regressor(Protocol):
     def regress(
-        self, data: Data, smoothness: Smoothness, fault: Array, x: Array
+        self, sample: Sample, smoothness: Smoothness, fault: Array
     ) -> tuple[Outcome, Found]:
-        """A least-squares fit, and what it finds at the observations, which lie at x."""
+        """A least-squares fit, and what it finds at the observations."""
 
 
 class _Inputs(NamedTuple):
     regressor: Any
     objective: Objective
     smoothness: Smoothness
-    points: Any
-    x: Array
+    sample: Sample
     cases: Cases
     fault: Array
 
 
-@jax.jit
+@compiled
 def reweight_batch(method: Method, data: Data, smoothness: Smoothness, objective: Objective) -> Fit:
-    def one(data: Data, method: Method, smoothness: Smoothness, objective: Objective) -> Fit:
-        if fit := method.quickly(data, smoothness, objective):
+    def one(sample: Sample, method: Method, smoothness: Smoothness, objective: Objective) -> Fit:
+        if fit := method.quickly(sample, smoothness, objective):
             return fit
-        method, sample = method.for_rounds(data)
-        return reweight(method, objective, data, sample, smoothness, smoothness.lam_status())
+        regressor = method.for_rounds(sample)
+        return reweight(regressor, objective, sample, smoothness, smoothness.lam_status())
 
     method, data, smoothness, objective = common_precision((method, data, smoothness, objective))
     own, share = (objective, objective.batch_shape), method.shares_rounds and smoothness.given
@@ -56,22 +54,21 @@ def reweight_batch(method: Method, data: Data, smoothness: Smoothness, objective
 def reweight(
     regressor: Regressor,
     objective: Objective,
-    data: Data,
     sample: Sample,
     smoothness: Smoothness,
     fault: Array,
 ) -> Fit:
-    """Fit one curve. `sample` is the data cleaned, in their own order."""
+    """Fit one curve."""
     weights = sample.weights.astype(sample.y.dtype) * sample.units.weight_scale
-    cases = Cases(jnp.where(sample.present, data.y, 0), weights, sample.n)
+    cases = Cases(jnp.where(sample.present, sample.given.y, 0), weights, sample.n)
     own = objective.fault(cases)
     fault = first_fault((sample.status != 0, sample.status), (own != 0, own), (fault != 0, fault))
-    objective, x, cases, smoothness = frozen_unless(
-        fault == 0, (objective, sample.x, cases, smoothness)
+    objective, sample, cases, smoothness = frozen_unless(
+        fault == 0, (objective, sample, cases, smoothness)
     )
-    objective, cases = objective.prepare(x, cases)
+    objective, cases = objective.prepare(sample, cases)
     log_factor = math.log(objective.lam_factor)
-    inputs = _Inputs(regressor, objective, smoothness.times(-log_factor), data.x, x, cases, fault)
+    inputs = _Inputs(regressor, objective, smoothness.times(-log_factor), sample, cases, fault)
     guess, memory = frozen(objective).start(frozen(cases), smoothness.shape)
     settled = _settle(inputs, guess, memory, jnp.full(smoothness.shape, jnp.nan, weights.dtype))
     fit, converged = settled.result, settled.converged
@@ -88,15 +85,16 @@ def reweight(
     wild = (found <= Status.NEGATIVE_WEIGHT) | (found == Status.NOT_FINITE)
     status = first_fault((fault != 0, fault), (~wild, found), (~converged, Status.NOT_CONVERGED))
     ok, level = status == 0, fit.spline.level
-    level = level._replace(high=data.level.high, low=data.level.low + level.high)
-    fit = fit._replace(log_lam=fit.log_lam + log_factor)
-    numbers = ("log_lam", "df", "sigma", "gcv", "reml", "weights")
-    return fit._replace(
+    origin = sample.units.origin
+    level = level._replace(high=origin.high, low=origin.low + level.high)
+    return fit._with(
         spline=fit.spline._nan_unless(ok)._replace(level=level),
         count=cases.n,
         code=status.astype(weights.dtype),
         family=objective.family,
-        **nan_unless(ok, {name: getattr(fit, name) for name in numbers}),
+        weights=nan_unless(ok & cases.present, fit.weights),
+        **nan_unless(ok, {"log_lam": fit.log_lam + log_factor, "df": fit.df}),
+        **nan_unless(ok, {"sigma": fit.sigma, "gcv": fit.gcv, "reml": fit.reml}),
     )
 
 
@@ -105,17 +103,17 @@ def _settle(inputs: _Inputs, guess: Guess, memory: Any, log_lam: Any = None) -> 
 
 
 def _step(now: Round, inputs: _Inputs) -> tuple[Guess, Any, Array, Fit]:
-    regressor, objective, smoothness, points, x, cases, fault = inputs
+    regressor, objective, smoothness, sample, cases, fault = inputs
     guess, (memory, log_lam) = now.point, now.memory
     y, weights, sigma = objective.working(cases, guess, memory)
-    data = Data(points, y, Origin.zero((), y.dtype), jnp.where(cases.present, weights, 0))
+    weights = jnp.where(cases.present, weights, 0)
     smoothness = smoothness.in_round(sigma, log_lam, now.number >= LAST_CHOICE)
-    outcome, found = regressor.regress(data, smoothness, fault, x)
+    outcome, found = regressor.regress(sample.reweighted(y, weights), smoothness, fault)
     found = found._replace(fitted=jnp.where(cases.present, found.fitted, guess.fitted))
     following, own, change = objective.advance(cases, guess, memory, found)
 
-    fit, units = outcome.fit()._replace(weights=data.weights), outcome.sample.units
+    fit, units = outcome.fit()._with(weights=weights), outcome.sample.units
     last = Last(fit, outcome.summary, outcome.sizes, units.weight_scale * units.y_scale**2)
-    fit = fit._replace(**objective.statistics(cases, guess, memory, last))
+    fit = fit._with(**objective.statistics(cases, guess, memory, last))
     remembered = own, None if log_lam is None else outcome.log_lam
     return following, remembered, jnp.where(outcome.status == 0, change, jnp.nan), fit

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspline.fitting.data import Sample
+from jaxspline.data.sample import Sample
 from jaxspline.polynomial.pieces import Pieces
 from jaxspline.polynomial.spans import Frame
 from jaxspline.support.arrays import only_if, take
@@ -24,7 +24,7 @@ def sorted_by_x(sample: Sample, order: Array | None) -> Sample:
 
     source = only_if(~present.all(), nearest_present, order)
     x, y = take(sample.x, source), take(sample.y, order)
-    return sample._replace(x=x, y=y, weights=weights, raw=None)
+    return sample._replace(columns=(x,), y=y, weights=weights, given=None)
 
 
 def x_unit(lo: Array, hi: Array) -> Array:

@@ -5,13 +5,16 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspline.fitting.data import Columns, Data, Sample, clean
+from jaxspline.data.arrays import ArrayLike
+from jaxspline.data.observations import Level, Observations
+from jaxspline.data.origin import Origin
+from jaxspline.data.sample import Data, Sample, clean
 from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.method import Method, Posed
 from jaxspline.fitting.options import fit_curves, read_objective
 from jaxspline.fitting.outcome import Outcome
 from jaxspline.fitting.parts import fit_in_parts
-from jaxspline.fitting.response import origin_for, per_exposure
+from jaxspline.fitting.response import per_exposure
 from jaxspline.fitting.sites import from_sites, gaps_after, sorted_by_x, x_unit
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.polynomial.curve import PiecewisePolynomial, from_pieces
@@ -20,9 +23,8 @@ from jaxspline.solvers.scouts import Modes, Sweeping
 from jaxspline.solvers.smoother import Sites, Smoother
 from jaxspline.support.arrays import frozen, frozen_unless, nan_unless, take
 from jaxspline.support.batching import Shape
+from jaxspline.support.exporting import exportable
 from jaxspline.support.groups import Shortcut
-from jaxspline.support.host import ArrayLike
-from jaxspline.support.origin import Origin
 from jaxspline.support.sorting import device_order, host_order
 from jaxspline.support.status import first_fault
 
@@ -57,17 +59,15 @@ def smoothing_spline(
     >>> [round(value, 3) for value in fit([0, 1, 2]).tolist()]
     [0.167, 0.667, 0.167]
     """
-    columns = per_exposure(Columns.read(x, y, weights), family, offset, trials)
-    smoothness = Smoothness.read(lam, df, columns.precision(), joint_lam)
+    observations = per_exposure(Observations.read(x, y, weights), family, offset, trials)
+    smoothness = Smoothness.read(lam, df, observations.precision(), joint_lam)
     objective = read_objective(loss, family, smoothness)
 
-    def fit(columns: Columns, smoothness: Smoothness, _: None) -> Fit:
-        method, data = Smoothing.of(columns)
-        return fit_curves(method, origin_for(objective, columns, data), smoothness, objective)
+    def fit(observations: Observations, smoothness: Smoothness, _: None) -> Fit:
+        method, data = Smoothing.of(observations, objective.level_of_y if objective else "used")
+        return fit_curves(method, data, smoothness, objective)
 
-    if objective and objective.batch_shape:  # a batch that the parts know nothing of
-        return fit_in_parts(fit, columns, smoothness, None, whole=True, least=None)
-    return fit_in_parts(fit, columns, smoothness, None)
+    return fit_in_parts(fit, observations, smoothness, None, objective)
 
 
 class Smoothing(Method):
@@ -77,25 +77,27 @@ class Smoothing(Method):
     modes: Modes | None
 
     @classmethod
-    def of(cls, columns: Columns) -> tuple[Any, Data]:
-        origin, data = columns.with_own_origin()
+    def of(cls, observations: Observations, level: Level = "used") -> tuple[Any, Data]:
+        origin, data = observations.with_own_origin(level=level)
         return cls(origin, host_order(data.x.terms[0]), None), data
 
     @property
     def batch_shape(self) -> Shape:
         return self.origin.high.shape
 
-    def pose(self, data: Data, smoothness: Smoothness, fault: Array) -> Posed:
-        sample = sorted_by_x(clean(data, self.origin), self.order)
+    def clean(self, data: Data) -> Sample:
+        return clean(data, [self.origin.offsets(data.x)])
+
+    def pose(self, sample: Sample, smoothness: Smoothness, fault: Array) -> Posed:
+        sample = sorted_by_x(sample, self.order)
         status = first_fault((sample.status != 0, sample.status), (fault != 0, fault))
         sample = frozen_unless(status == 0, sample)
         log_unit = 3 * jnp.log(x_unit(sample.lo, sample.hi)) + jnp.log(sample.units.weight_scale)
         return Posed(self, sample, log_unit, status)
 
-    def for_rounds(self, data: Data) -> tuple[Method, Sample]:
-        sample = clean(data, self.origin)
+    def for_rounds(self, sample: Sample) -> Method:
         order = device_order(sample.x, sample.present) if self.order is None else self.order
-        return self._replace(order=order), sample
+        return self._replace(order=order)
 
     def solver(self, sample: Sample) -> Smoother:
         gaps = gaps_after(sample.x, x_unit(sample.lo, sample.hi))
@@ -105,11 +107,11 @@ class Smoothing(Method):
         sweeping = Sweeping(solver, criterion)
         return self.modes.scout(sweeping) if self.modes else sweeping
 
-    def for_like_curves(self, data: Data, count: int, *settings: Any) -> Shortcut | None:
-        size, smoothness = data.y.size, settings[0]
+    def for_like_curves(self, sample: Sample, count: int, *settings: Any) -> Shortcut | None:
+        size, smoothness = sample.y.size, settings[0]
         if smoothness.rule not in ("reml", "gcv") or size > min(MOST_MODES, count // 2):
             return None
-        solver = self.solver(self.pose(data, smoothness, smoothness.lam_status()).sample)
+        solver = self.solver(self.pose(sample, smoothness, smoothness.lam_status()).sample)
         return Shortcut(Modes.resolve(solver), lambda: self._replace(modes=Modes.of(solver)))
 
     def finish(
@@ -124,7 +126,7 @@ class Smoothing(Method):
         pieces = from_sites(sample.x, nan_unless(status == 0, cubics * sample.units.y_scale), unit)
         return Outcome(
             from_pieces(pieces, self.origin, sample.units.level),
-            ChainPosterior(solver.sites.weights, solver.sites.log_balance, log_lam),
+            ChainPosterior(solver.sites.weights, log_lam),
             summary._replace(log_det=summary.log_det + 2 * (sizes.least_df - 1) * jnp.log(unit)),
             sizes,
             sample,
@@ -133,11 +135,11 @@ class Smoothing(Method):
         )
 
 
+@exportable
 class ChainPosterior(NamedTuple):
     """Enough to sweep again, which costs less than storing every message of every fit."""
 
     weights: Array
-    log_balance: Array
     log_lam: Array
 
     def variance(self, curve: PiecewisePolynomial, x: Array, deriv: int) -> tuple[Array, Array]:
@@ -149,6 +151,6 @@ class ChainPosterior(NamedTuple):
         after = jnp.where(
             piece < knots.size, take(knots, jnp.minimum(piece, knots.size - 1)) - x, 0
         )
-        sites = Sites(gaps_after(knots, unit), self.weights, frozen(self.log_balance))
+        sites = Sites.of(gaps_after(knots, unit), self.weights)
         variance = sites.variance(self.log_lam, piece, before / unit, after / unit, deriv)
         return nan_unless(valid, variance), unit

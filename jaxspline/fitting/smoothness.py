@@ -6,14 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxspline.data.arrays import ArrayLike, Host, cast, read
+from jaxspline.data.sample import Units
 from jaxspline.fitting.criteria import CRITERIA
-from jaxspline.fitting.data import Units
 from jaxspline.fitting.search import choose_log_lam
 from jaxspline.solvers.summary import Scout, Sizes, Solver
 from jaxspline.support.arrays import frozen, variation
 from jaxspline.support.batching import Shape
 from jaxspline.support.checks import one_of
-from jaxspline.support.host import ArrayLike, Host, cast, read
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status, first_fault
 

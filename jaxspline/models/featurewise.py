@@ -11,11 +11,12 @@ from jax import Array
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import Spline, assemble_spline
+from jaxspline.data.arrays import ArrayLike, cast, precision, read
+from jaxspline.data.origin import Origin, Points
 from jaxspline.models import grid
 from jaxspline.support.arrays import is_traced, matmul
 from jaxspline.support.checks import whole_number
-from jaxspline.support.host import ArrayLike, cast, precision, read
-from jaxspline.support.origin import Origin, Points
+from jaxspline.support.compiling import compiled, sends_constants
 from jaxspline.support.pytree import Pytree, static
 
 
@@ -27,6 +28,7 @@ class Featurewise(Pytree):
     knot_moves: Array | None
     grid: str = static()
 
+    @sends_constants
     def _start(self, basis: Basis, inputs: int, learn_knots: bool) -> Basis:
         """Set all but the coefficients, and return a basis with a row for each input."""
         self._set(grid=grid.freeze(basis, inputs))
@@ -35,6 +37,7 @@ class Featurewise(Pytree):
         return grid.for_each(grid.thaw(self.grid, dtype), inputs)
 
     @property
+    @sends_constants
     def basis(self) -> Basis:
         """As it now is, with a row of knots for each input."""
         fixed = grid.thaw(self.grid, self.coef.dtype)
@@ -45,6 +48,7 @@ class Featurewise(Pytree):
         return self.basis.knots
 
     @property
+    @sends_constants
     def splines(self) -> Spline:
         """All the curves, as a batch whose last axis is the input."""
         coef = jnp.moveaxis(self.coef, (0, 1), (-2, -1))
@@ -54,6 +58,7 @@ class Featurewise(Pytree):
         """The sum over all the splines of the integral of the squared `order`-th derivative."""
         return _roughness(self, Penalty.checked("derivative", order, self.basis))
 
+    @sends_constants
     def regrid(self, basis: Basis) -> Self:
         """On another basis, with the nearest function: the same one, if the knots are all kept.
 
@@ -72,6 +77,7 @@ class Featurewise(Pytree):
             basis._replace(offsets=grid.subdivided(np.asarray(basis.offsets, float), parts))
         )
 
+    @sends_constants
     def adapt(self, x: ArrayLike, n_interior: int | None = None) -> Self:
         """The nearest function on knots near the quantiles of each input, over its range.
 
@@ -129,7 +135,7 @@ def _offsets(basis: Basis, points: Points) -> Array:
     return jax.tree.map(lambda leaf: leaf[None], basis.origin).offsets(rows)
 
 
-@partial(jax.jit, static_argnames="penalty")
+@partial(compiled, static_argnames="penalty")
 def _roughness(splines: Featurewise, penalty: Penalty) -> Array:
     def one(basis: Basis, coef: Array) -> Array:
         return (matmul(penalty.root(basis, 1.0), coef) ** 2).sum()

@@ -15,8 +15,8 @@ from jaxspline.bases.natural import NaturalBasis
 from jaxspline.bases.periodic import PeriodicBasis
 from jaxspline.bases.spline import check_basis
 from jaxspline.bases.truncated import TruncatedPowerBasis
+from jaxspline.data.origin import Origin
 from jaxspline.support.arrays import is_traced
-from jaxspline.support.origin import Origin
 from jaxspline.support.status import Status
 
 # Adapted knots are this part even, so that no stretch of the range is left without any.

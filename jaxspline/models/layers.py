@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxspline.bases.basis import Basis
+from jaxspline.data.arrays import ArrayLike
+from jaxspline.data.origin import Points
 from jaxspline.models import contraction
 from jaxspline.models.featurewise import Featurewise
 from jaxspline.polynomial.curve import PiecewisePolynomial
 from jaxspline.support.arrays import matmul, nan_unless
 from jaxspline.support.checks import whole_number
-from jaxspline.support.host import ArrayLike
-from jaxspline.support.origin import Points
+from jaxspline.support.compiling import compiled, sends_constants
 
 # The size of the random bends that a layer starts with, beside its straight part.
 BEND = 0.1
@@ -87,7 +88,7 @@ def _centres(basis: Basis) -> Array:
     return basis._power_coefficients(2)[:, 1] - basis._standardized((knots[0] + knots[-1]) / 2)
 
 
-@partial(jax.jit, static_argnames="outputs")
+@partial(compiled, static_argnames="outputs")
 def _random_coef(basis: Basis, outputs: int, key: Array) -> Array:
     """The bends are a few slow waves, so that a fine grid starts as smooth as a coarse one."""
     place, (linear_key, bend_key) = jax.vmap(_centres)(basis), jax.random.split(key)
@@ -109,6 +110,7 @@ def _random_coef(basis: Basis, outputs: int, key: Array) -> Array:
     ]
 
 
+@sends_constants
 def _nearest_coef(basis: Basis, function: Callable[[Array, Basis], Array]) -> Array:
     """By way of a broken line, fine enough to be the function to a few digits."""
     x = jnp.linspace(basis.offsets[:, 0], basis.offsets[:, -1], 64 * basis.size, axis=1)
@@ -118,7 +120,7 @@ def _nearest_coef(basis: Basis, function: Callable[[Array, Basis], Array]) -> Ar
     return line._replace(origin=basis.origin._replace(period_error=None)).project(basis).working
 
 
-@jax.jit
+@compiled
 def _apply_layer(layer: SplineLayer, points: Points) -> Array:
     basis, even, coef, x, valid = layer._inputs(points)
     sums = nan_unless(
@@ -127,7 +129,7 @@ def _apply_layer(layer: SplineLayer, points: Points) -> Array:
     return sums.reshape(*points.shape[:-1], layer.coef.shape[-1])
 
 
-@jax.jit
+@compiled
 def _apply_activation(activation: SplineActivation, points: Points) -> Array:
     basis, even, coef, x, valid = activation._inputs(points)
     return nan_unless(valid, contraction.splines(basis, even, coef, x)).reshape(points.shape)

@@ -13,15 +13,16 @@ from jax import Array, lax
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.bspline import BSplineBasis
 from jaxspline.bases.spline import Spline, assemble_spline, check_basis
+from jaxspline.data.arrays import ArrayLike, cast, precision, read
+from jaxspline.data.origin import Points
 from jaxspline.models import grid
 from jaxspline.polynomial import powers
 from jaxspline.polynomial.pieces import Pieces, evaluate
 from jaxspline.polynomial.spans import find_piece
 from jaxspline.support.arrays import frozen, nan_unless, take
 from jaxspline.support.batching import Shape, map_batch, query_batch, with_queries
-from jaxspline.support.host import ArrayLike, cast, precision, read
+from jaxspline.support.compiling import compiled, sends_constants
 from jaxspline.support.indexing import Batched
-from jaxspline.support.origin import Points
 from jaxspline.support.pytree import static
 
 # No slope falls below this, so that the inverse always exists.
@@ -50,6 +51,7 @@ class MonotoneSpline(Batched):
     grid: str = static()
     keep_ends: bool = static()
 
+    @sends_constants
     def __init__(
         self, basis: Basis, params: ArrayLike | None = None, *, keep_ends: bool = False
     ) -> None:
@@ -112,7 +114,7 @@ class MonotoneSpline(Batched):
         return f"{basis!r}, params of shape {self.params.shape}, keep_ends={self.keep_ends}"
 
 
-@jax.jit
+@compiled
 def _as_spline(rising: MonotoneSpline) -> Spline:
     def one(rising: MonotoneSpline) -> Spline:
         basis, coef, _ = rising._parts()
@@ -121,7 +123,7 @@ def _as_spline(rising: MonotoneSpline) -> Spline:
     return map_batch(one, (rising, rising.batch_shape))
 
 
-@partial(jax.jit, static_argnames="function")
+@partial(compiled, static_argnames="function")
 def _map(function: Callable[..., Array], rising: MonotoneSpline, points: Points) -> Array:
     def one(rising: MonotoneSpline, points: Points) -> Array:
         parts = rising._replace(params=rising.params.astype(points.terms[0].dtype))._parts()

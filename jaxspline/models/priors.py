@@ -3,14 +3,17 @@
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxspline.bases.basis import Basis, at_points
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import Spline, assemble_spline, check_basis
-from jaxspline.fitting.data import Columns, Data
+from jaxspline.data.arrays import ArrayLike, Host, cast, precision, read
+from jaxspline.data.observations import Observations
+from jaxspline.data.origin import Origin, Points
+from jaxspline.data.sample import Data
 from jaxspline.fitting.fit import exponential, raise_if_failed
 from jaxspline.fitting.on_basis import OnBasis, data_for
 from jaxspline.fitting.smoothness import Smoothness
@@ -18,8 +21,7 @@ from jaxspline.solvers import dense
 from jaxspline.solvers.penalized import System
 from jaxspline.support.arrays import common_precision, divide, frozen, matmul, nan_unless, take
 from jaxspline.support.checks import whole_number
-from jaxspline.support.host import ArrayLike, cast, precision, read
-from jaxspline.support.origin import Origin, Points
+from jaxspline.support.compiling import compiled, sends_constants
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
 
@@ -103,15 +105,17 @@ class SmoothPrior(Pytree):
     def __call__(self, x: ArrayLike, deriv: int = 0) -> tuple[Array, Array]:
         """The free and the penalized columns at any x."""
         points, deriv = self.basis._locate(x), whole_number(deriv, "deriv")
-        return tuple(
-            _design(self.basis, part, points, deriv) for part in (self.free, self.penalized)
+        free, penalized = (
+            _design(self.basis, own, points, deriv) for own in (self.free, self.penalized)
         )
+        return free, penalized
 
     def spline(self, free: ArrayLike, penalized: ArrayLike) -> Spline:
         """The curve with b and `scale * z`. Leading axes, such as draws, make a batch."""
         parts = _combine(self.free, free, "free"), _combine(self.penalized, penalized, "penalized")
         return _spline(self.basis, sum(jnp.broadcast_arrays(*common_precision(parts))))
 
+    @sends_constants
     def lam(self, sigma: ArrayLike, scale: ArrayLike) -> Any:
         """The lam of `penalized_spline` that gives the posterior mean, at this noise and scale."""
         ratio = jnp.asarray(sigma, self.free.dtype) / jnp.asarray(scale, self.free.dtype)
@@ -119,22 +123,23 @@ class SmoothPrior(Pytree):
 
 
 def _on_data(function: Any, basis: Basis, penalty: Penalty, x: ArrayLike, weights: Any) -> Any:
-    shape = read(x, "x", dates=True).shape
-    columns = Columns.read(x, [0] * shape[-1] if shape else 0, weights)
-    if check_basis(basis).batch_shape or columns.batch_shape:
+    x = read(x, "x", dates=True)
+    # The design does not depend on y, so any will do.
+    observations = Observations.read(x, Host(np.zeros(x.shape[-1:])), weights)
+    if check_basis(basis).batch_shape or observations.batch_shape:
         raise ValueError("give one basis and one-dimensional x and weights, or use jax.vmap.")
     result, status = _from_system(
-        function, OnBasis(basis, penalty), data_for(basis, penalty, columns)
+        function, OnBasis(basis, penalty), data_for(basis, observations, "zero")
     )
-    raise_if_failed(status, columns.on_host)
+    raise_if_failed(status, observations.on_host)
     return result
 
 
-@partial(jax.jit, static_argnames="function")
+@partial(compiled, static_argnames="function")
 def _from_system(function: Any, method: OnBasis, data: Data) -> tuple[Any, Array]:
     method, data = frozen(common_precision((method, data)))
     any_lam = Smoothness("lam", jnp.ones_like(data.y[0]))
-    safe, sample, log_unit, status = method.pose(data, any_lam, jnp.int32(Status.OK))
+    safe, sample, log_unit, status = method.pose(method.clean(data), any_lam, jnp.int32(Status.OK))
     system = safe.solver(sample).system
     status = first_fault((status != 0, status), (system.idle.any(), Status.TOO_FEW_X))
     return nan_unless(status == 0, function(system, log_unit)), status
@@ -169,19 +174,20 @@ def _separate(system: System, log_unit: Array) -> tuple[Array, Array, Array]:
     )
 
 
-@partial(jax.jit, static_argnames="deriv")
+@partial(compiled, static_argnames="deriv")
 def _design(basis: Basis, columns: Array, points: Points, deriv: int) -> Array:
     indices, values = at_points(lambda basis, x: basis._live_at(x, deriv), basis, points)
     return (values[..., None] * take(columns.astype(values.dtype), indices)).sum(axis=-2)
 
 
-@partial(jax.jit, static_argnames="penalty")
+@partial(compiled, static_argnames="penalty")
 def _penalty(basis: Basis, columns: Array, penalty: Penalty) -> Array:
     basis, columns = common_precision((basis, columns))
     rows = matmul(penalty.root(basis, 1.0), columns)
     return nan_unless(penalty.exists(basis), matmul(rows.T, rows))
 
 
+@sends_constants
 def _combine(columns: Array, coef: ArrayLike, name: str) -> Array:
     values = read(coef, name)
     if values.shape[-1:] != columns.shape[1:]:

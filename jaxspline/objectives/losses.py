@@ -6,10 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxspline.data.arrays import ArrayLike, Host, read
+from jaxspline.data.observations import Level
+from jaxspline.data.sample import Sample
 from jaxspline.objectives.objective import Cases, Found, Guess, Last, Objective, Working
 from jaxspline.objectives.spread import closeness, measure, rescale
 from jaxspline.support.batching import Shape
-from jaxspline.support.host import ArrayLike, Host, read
 from jaxspline.support.status import Status, first_fault
 
 # In standard deviations: 95% efficient on normal noise. The weights then keep this much of the
@@ -26,8 +28,8 @@ class Robust(Objective):
     def name(self) -> str:
         return 'loss="robust"'
 
-    def prepare(self, x: Array, cases: Cases) -> tuple[Objective, Cases]:
-        return self, cases._replace(spread=measure(x, cases, self._factors(cases)))
+    def prepare(self, sample: Sample, cases: Cases) -> tuple[Objective, Cases]:
+        return self, cases._replace(spread=measure(sample.x, cases, self._factors(cases)))
 
     def start(self, cases: Cases, lams: Shape) -> tuple[Guess, Any]:
         return cases.spread.first_guess(), None
@@ -60,7 +62,7 @@ class Tilted(Objective):
 
     def _read(self, level: ArrayLike, name: str) -> None:
         values = read(level, name)
-        self._set(level=values.value if isinstance(values, Host) else values)
+        self._set(level=values.value.copy() if isinstance(values, Host) else values)
         if isinstance(values, Host) and not values.shape and not 0 < self.level < 1:
             raise ValueError(f"{name} must lie strictly between 0 and 1, found {level}.")
 
@@ -94,6 +96,7 @@ class Asymmetric(Tilted):
     """
 
     rules: ClassVar[tuple[str, ...]] = ("df",)
+    level_of_y: ClassVar[Level] = "used"
 
     def __init__(self, p: ArrayLike = 0.01) -> None:
         self._read(p, "p")

@@ -6,6 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspline.data.observations import Level
+from jaxspline.data.sample import Sample
 from jaxspline.solvers.summary import Sizes, Summary
 from jaxspline.support.batching import Shape
 from jaxspline.support.pytree import Pytree
@@ -67,6 +69,8 @@ class Objective(Pytree):
     rules: ClassVar[tuple[str, ...]] = ("df", "reml")
     # Of the data: a key of `families.LINKS`.
     family: ClassVar[str] = "gaussian"
+    # What may set the origin of y. By default, no outlier.
+    level_of_y: ClassVar[Level] = "typical"
     # The user's lam over that of the least-squares problems.
     lam_factor: ClassVar[float] = 1.0
 
@@ -81,7 +85,7 @@ class Objective(Pytree):
     def fault(self, cases: Cases) -> Array:
         return first_fault()
 
-    def prepare(self, x: Array, cases: Cases) -> tuple["Objective", Cases]:
+    def prepare(self, sample: Sample, cases: Cases) -> tuple["Objective", Cases]:
         """Whatever is done once, and is differentiated."""
         return self, cases
 

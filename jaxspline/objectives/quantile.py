@@ -10,12 +10,13 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspline.data.arrays import ArrayLike
+from jaxspline.data.sample import Sample
 from jaxspline.objectives.losses import Tilted
 from jaxspline.objectives.objective import Cases, Found, Guess, Last, Objective, Working
 from jaxspline.objectives.spread import closeness, measure, rescale
 from jaxspline.support.arrays import epsilon, frozen
 from jaxspline.support.batching import Shape
-from jaxspline.support.host import ArrayLike
 
 # The corner's width, in units of the residuals' scale times sqrt(q (1 - q)).
 ROUNDING = 0.6
@@ -48,10 +49,10 @@ class Quantile(Tilted):
     def __init__(self, q: ArrayLike) -> None:
         self._read(q, "q")
 
-    def prepare(self, x: Array, cases: Cases) -> tuple[Objective, Cases]:
+    def prepare(self, sample: Sample, cases: Cases) -> tuple[Objective, Cases]:
         # If y is constant so are all its quantiles, and there is no scale to measure error by.
         varies = cases.largest(cases.y - cases.y[cases.present.argmax()]) > 0
-        measured = cases._replace(spread=measure(x, cases, jnp.ones_like(x)))
+        measured = cases._replace(spread=measure(sample.x, cases, jnp.ones_like(cases.y)))
         return self._replace(level=jnp.where(varies, self.level, 0.5)), measured
 
     def start(self, cases: Cases, lams: Shape) -> tuple[Guess, Any]:

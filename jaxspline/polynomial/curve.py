@@ -4,11 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxspline.data.arrays import ArrayLike, Host, Values, cast, precision, read
+from jaxspline.data.lengths import at_round_length
+from jaxspline.data.origin import Origin, Points
 from jaxspline.polynomial import pieces as calculus
 from jaxspline.polynomial import powers, roots
 from jaxspline.polynomial.pieces import Pieces
@@ -26,12 +28,10 @@ from jaxspline.support.batching import (
     with_queries,
 )
 from jaxspline.support.checks import whole_number
+from jaxspline.support.compiling import compiled
 from jaxspline.support.devices import Argument
 from jaxspline.support.groups import Shortcut, map_in_groups
-from jaxspline.support.host import ArrayLike, Host, Values, cast, precision, read
 from jaxspline.support.indexing import Batched
-from jaxspline.support.lengths import at_round_length
-from jaxspline.support.origin import Origin, Points
 
 
 class Curve(Batched):
@@ -144,7 +144,8 @@ class Curve(Batched):
         -1 for a minimum and 0 for padding. Gradients are implicit.
         """
         origin, found = _extrema(self, _room(size))
-        return found._replace(x=origin.restore(found.x))
+        x: Any = origin.restore(found.x)
+        return found._replace(x=x)
 
     def project(self, basis: Any) -> Any:
         """The `Spline` in a basis with the least integrated squared error over that basis's knots.
@@ -291,7 +292,7 @@ def from_pieces(pieces: Pieces, origin: Origin, level: Origin | None = None) -> 
     return PiecewisePolynomial._assemble(level=level, origin=origin, pieces=pieces)
 
 
-@jax.jit
+@compiled
 def _from_powers(origin: Origin, knots: Array, level: Origin, coef: Array) -> PiecewisePolynomial:
     def build(origin: Origin, knots: Array, level: Origin, coef: Array) -> PiecewisePolynomial:
         ok = in_order(knots)
@@ -303,7 +304,7 @@ def _from_powers(origin: Origin, knots: Array, level: Origin, coef: Array) -> Pi
     return map_batch(build, (origin, rows), (knots, rows), (level, own), (coef, own))
 
 
-@jax.jit
+@compiled
 def _about_left_knots(curve: Curve) -> tuple[Array, Array]:
     def one(curve: Curve) -> tuple[Array, Array]:
         pieces = curve._pieces()
@@ -314,7 +315,7 @@ def _about_left_knots(curve: Curve) -> tuple[Array, Array]:
     return curve._map(one)
 
 
-@partial(jax.jit, static_argnames="deriv")
+@partial(compiled, static_argnames="deriv")
 def _evaluate(curve: Curve, points: Points, deriv: int) -> Array:
     def one(curve: Curve, points: Points) -> Array:
         value = calculus.evaluate(curve._pieces(), curve._offsets(points), deriv)
@@ -323,7 +324,7 @@ def _evaluate(curve: Curve, points: Points, deriv: int) -> Array:
     return curve._map_points(one, points)
 
 
-@partial(jax.jit, static_argnames="order")
+@partial(compiled, static_argnames="order")
 def _derivative(curve: Curve, order: int) -> PiecewisePolynomial:
     def one(curve: Curve) -> PiecewisePolynomial:
         pieces = calculus.derivative(curve._pieces(), order)
@@ -332,7 +333,7 @@ def _derivative(curve: Curve, order: int) -> PiecewisePolynomial:
     return curve._map(one)
 
 
-@jax.jit
+@compiled
 def _antiderivative(curve: Curve) -> PiecewisePolynomial:
     def one(curve: Curve) -> PiecewisePolynomial:
         return from_pieces(calculus.antiderivative(curve._levelled_pieces()), curve._origin)
@@ -340,7 +341,7 @@ def _antiderivative(curve: Curve) -> PiecewisePolynomial:
     return curve._map(one)
 
 
-@jax.jit
+@compiled
 def _integrate(curve: Curve, lower: Points, upper: Points) -> Array:
     def one(curve: Curve, lower: Points, upper: Points) -> Array:
         a, b = jnp.broadcast_arrays(curve._origin.offsets(lower), curve._origin.offsets(upper))
@@ -349,7 +350,7 @@ def _integrate(curve: Curve, lower: Points, upper: Points) -> Array:
     return curve._map_points(one, lower, upper)
 
 
-@partial(jax.jit, static_argnames="size")
+@partial(compiled, static_argnames="size")
 def _solve(curve: Curve, values: Points, size: int | None) -> tuple[Origin, Array]:
     def one(curve: Curve, value: Points) -> tuple[Origin, Array]:
         pieces = curve._pieces()
@@ -361,7 +362,7 @@ def _solve(curve: Curve, values: Points, size: int | None) -> tuple[Origin, Arra
     return curve._map(one, (values, values.shape))
 
 
-@partial(jax.jit, static_argnames="size")
+@partial(compiled, static_argnames="size")
 def _extrema(curve: Curve, size: int | None) -> tuple[Origin, roots.Extrema]:
     def one(curve: Curve) -> tuple[Origin, roots.Extrema]:
         pieces = curve._pieces()
@@ -371,7 +372,7 @@ def _extrema(curve: Curve, size: int | None) -> tuple[Origin, roots.Extrema]:
     return curve._map(one)
 
 
-@partial(jax.jit, static_argnames="order")
+@partial(compiled, static_argnames="order")
 def _roughness(curve: Curve, order: int) -> Array:
     def one(curve: Curve) -> Array:
         return calculus.roughness(curve._pieces() if order else curve._levelled_pieces(), order)

@@ -8,8 +8,10 @@ from jax import Array
 from jaxspline.polynomial import powers
 from jaxspline.polynomial.spans import Frame, coordinate, find_piece_compactly, wrap
 from jaxspline.support.arrays import epsilon, frozen, nan_unless, take
+from jaxspline.support.exporting import exportable
 
 
+@exportable
 class Pieces(NamedTuple):
     """One curve: `coef[i]` is the polynomial of piece i in its frame, or NaN if undefined.
 

@@ -11,8 +11,10 @@ from jax import Array, lax
 from jaxspline.polynomial import powers
 from jaxspline.polynomial.pieces import Pieces, derivative, evaluate
 from jaxspline.support.arrays import divide, epsilon, frozen, nan_unless, take, variation
+from jaxspline.support.exporting import exportable
 
 
+@exportable
 class Extrema(NamedTuple):
     """Local extrema in rising x, padded with NaN."""
 

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxspline.data.arrays import ArrayLike, Host, read
 from jaxspline.support.arrays import frozen, stored, take, with_value
-from jaxspline.support.host import ArrayLike, Host, read
+from jaxspline.support.exporting import exportable
 from jaxspline.support.status import Status
 
 
+@exportable
 class Frame(NamedTuple):
     """Each piece's own coordinate, `t = (x - anchor) / scale`."""
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxspline.bases.basis import Basis
 from jaxspline.solvers import dense
-from jaxspline.solvers.local_fits import Observations
+from jaxspline.solvers.local_fits import RowStream
 from jaxspline.solvers.on_basis import BasisSolver
 from jaxspline.solvers.penalized import System
 from jaxspline.support.arrays import divide, epsilon, frozen, matmul, root
@@ -51,7 +51,7 @@ class Estimate(NamedTuple):
     rss: Array
 
 
-def adapt(basis: Basis, data: Observations, n: Array, orders: list[int]) -> Estimate:
+def adapt(basis: Basis, data: RowStream, n: Array, orders: list[int]) -> Estimate:
     """A fit for each of these rising orders of derivative. They are constants to derivatives."""
     solver = frozen(BasisSolver.of(basis, Graded(orders[-1]), data, n))
     system, size = solver.system, basis.size

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxspline.data.sample import Sample
 from jaxspline.polynomial.spans import Frame, coordinate
 from jaxspline.polynomial.sums import CHUNK, power_columns, sum_chunks, sum_per_piece
 from jaxspline.support.arrays import divide, epsilon, frozen, matmul, only_if, root, take
@@ -26,8 +27,8 @@ from jaxspline.support.arrays import divide, epsilon, frozen, matmul, only_if, r
 _WELL_FILLED = 64
 
 
-class Observations(NamedTuple):
-    """Rows as they came: cleaning them chunk by chunk saves a copy of the data.
+class RowStream(NamedTuple):
+    """Rows on their way through a sum. Masking them chunk by chunk saves a copy of the data.
 
     An absent row has weight zero, and may hold anything else. Equal weights are booleans.
     """
@@ -44,7 +45,12 @@ class Observations(NamedTuple):
     # The y of a curve with the same x, weights and absent rows, which a whole batch is like.
     like: Array | None = None
 
-    def without_own_y(self) -> "Observations":
+    @staticmethod
+    def of(sample: Sample) -> "RowStream":
+        ((x,), y, like), units = sample.given, sample.units
+        return RowStream(x, y, sample.weights, units.centre, units.y_scale, like=like)
+
+    def without_own_y(self) -> "RowStream":
         zeros = jnp.zeros_like(self.x)
         return self._replace(y=zeros, y_centre=zeros[0], y_scale=zeros[0] + 1, like=None)
 
@@ -109,7 +115,7 @@ class Rows(NamedTuple):
     fitted: Array
 
 
-def summarise(data: Observations, frame: Frame, degree: int, folds: int) -> tuple[Centres, Sums]:
+def summarise(data: RowStream, frame: Frame, degree: int, folds: int) -> tuple[Centres, Sums]:
     """The sums of each training set, on a new leading axis. One fold stands for all the data."""
     constant, zeros = frozen(data), jnp.zeros_like(frame.anchor)
     if data.x.size < _WELL_FILLED * zeros.size:
@@ -133,7 +139,7 @@ def _slots(piece: Array, fold: tuple[Array, ...], pieces: int) -> Array:
     return piece + pieces * fold[0] if fold else piece
 
 
-def _power_totals(data: Observations, frame: Frame, degree: int, folds: int) -> Array:
+def _power_totals(data: RowStream, frame: Frame, degree: int, folds: int) -> Array:
     """The weighted sums of t**k to twice the degree, of y t**k to the degree and of y**2."""
     exponents = np.r_[: 2 * degree + 1, : degree + 1, 0]
     y_exponents = np.repeat([0, 1, 2], [2 * degree + 1, degree + 1, 1])[None, :]
@@ -157,7 +163,7 @@ def _recentre(frame: Frame, totals: Array, degree: int) -> Centres:
     return Centres(centred, 0.75 * variance / stretch**2, means[:, 2 * degree + 1])
 
 
-def _dickson_sums(data: Observations, centres: Centres, degree: int, folds: int) -> Sums:
+def _dickson_sums(data: RowStream, centres: Centres, degree: int, folds: int) -> Sums:
     pieces = centres.spread.size
 
     def add_up(centres: Centres, piece: Array, t: Array, y: Array, w: Array, *fold: Array) -> Array:
@@ -172,14 +178,14 @@ def _dickson_sums(data: Observations, centres: Centres, degree: int, folds: int)
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _with_derivatives(
-    degree: int, folds: int, sums: Sums, data: Observations, centres: Centres
+    degree: int, folds: int, sums: Sums, data: RowStream, centres: Centres
 ) -> Sums:
     return sums
 
 
 @_with_derivatives.defjvp
 def _sums_jvp(degree: int, folds: int, primals: Any, tangents: Any) -> tuple[Sums, Sums]:
-    def of_data(data: Observations) -> Sums:
+    def of_data(data: RowStream) -> Sums:
         return _dickson_sums(data, primals[2], degree, folds)
 
     tangent = jax.jvp(of_data, (primals[1],), (tangents[1],))[1]
@@ -243,7 +249,7 @@ def _orthogonalise(sums: Sums, spread: Array, mean_y: Array) -> Rows:
     return Rows(design, response, fitted.sum(axis=0))
 
 
-def unexplained(data: Observations, centres: Centres, sums: Sums, rows: Rows) -> Array:
+def unexplained(data: RowStream, centres: Centres, sums: Sums, rows: Rows) -> Array:
     """The residual sum about each piece's own polynomial."""
     data, sums = frozen((data, sums))
     total = sums.square.sum()

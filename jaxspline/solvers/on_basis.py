@@ -10,7 +10,7 @@ from jaxspline.bases.basis import Basis, Live
 from jaxspline.polynomial.powers import horner_by_piece
 from jaxspline.polynomial.spans import find_piece_compactly, wrap
 from jaxspline.solvers import local_fits
-from jaxspline.solvers.local_fits import Centres, Observations, Rows, Sums
+from jaxspline.solvers.local_fits import Centres, Rows, RowStream, Sums
 from jaxspline.solvers.penalized import Solution, System, build_system, solve
 from jaxspline.solvers.spectral import NEGLIGIBLE, Decomposition, decompose
 from jaxspline.solvers.summary import ROUNDING, Sizes, Summary, Survey
@@ -27,7 +27,7 @@ class Roughness(Protocol):
 class Layout(NamedTuple):
     """The data sorted into pieces, and the basis in each piece's own coordinate."""
 
-    data: Observations
+    data: RowStream
     centres: Centres
     live: Live
     # For each training set.
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
     like: Any = None
 
     @staticmethod
-    def of(basis: Basis, data: Observations, folds: int = 1) -> "Layout":
+    def of(basis: Basis, data: RowStream, folds: int = 1) -> "Layout":
         """From observations whose pieces are yet to be found."""
         x = data.x
         if basis.periodic:
@@ -78,7 +78,7 @@ class BasisSolver(NamedTuple):
     decomposition: Decomposition | None = None
 
     @staticmethod
-    def of(basis: Basis, penalty: Roughness, data: Observations, n: Array) -> "BasisSolver":
+    def of(basis: Basis, penalty: Roughness, data: RowStream, n: Array) -> "BasisSolver":
         layout = Layout.of(basis, data)
         system, rows = layout.systems(basis, penalty)
         within = local_fits.unexplained(layout.data, layout.centres, first_row(layout.sums), rows)

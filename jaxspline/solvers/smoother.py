@@ -25,6 +25,12 @@ class Sites(NamedTuple):
     # The lam at which the curve bends on the scale of a typical gap.
     log_balance: Array
 
+    @staticmethod
+    def of(gaps: Array, weights: Array) -> "Sites":
+        log_weight, log_gap = _typical_logs(gaps, weights)
+        least = 0.8 * math.log(jnp.finfo(gaps.dtype).tiny)
+        return Sites(gaps, weights, jnp.maximum(log_weight + 3 * log_gap, least))
+
     def log_range(self) -> tuple[Array, Array]:
         """Values of log lam that stand for 0 and for inf."""
         reach = -0.6 * math.log(jnp.finfo(self.gaps.dtype).tiny)
@@ -66,6 +72,25 @@ class Sites(NamedTuple):
         return jnp.maximum(difference - 8 * epsilon(total) * abs(total), rate) / noise
 
 
+def _count(where: Array, like: Array) -> Array:
+    return where.sum(dtype=jnp.int32).astype(like.dtype)
+
+
+def _logs(values: Array) -> Array:
+    """Rough logarithms, which are enough for a scale, and far quicker than the real thing."""
+    mantissa, exponent = jnp.frexp(jnp.where(values > 0, frozen(values), 1))
+    return (exponent.astype(values.dtype) + 2 * mantissa - 2) * math.log(2)
+
+
+def _typical_logs(gaps: Array, weights: Array) -> tuple[Array | float, Array]:
+    """The mean logarithm of the positive weights, and that of the positive gaps."""
+
+    def mean_log(values: Array) -> Array:
+        return divide(_logs(values).sum(), _count(values > 0, values))
+
+    return 0.0 if weights.dtype == bool else mean_log(weights), mean_log(gaps)
+
+
 class Smoothed(NamedTuple):
     # For each site, the cubic that starts there, in rising powers.
     cubics: Any
@@ -83,30 +108,16 @@ class Smoother(NamedTuple):
     @staticmethod
     def of(gaps: Array, y: Array, weights: Array) -> "Smoother":
         """From sorted observations, the gap after each and weights of at most about one."""
-
-        def count(where: Array) -> Array:
-            return where.sum(dtype=jnp.int32).astype(y.dtype)
-
-        def logs(values: Array) -> Array:
-            """Rough, which is enough for a scale, and far quicker than the real thing."""
-            mantissa, exponent = jnp.frexp(jnp.where(values > 0, frozen(values), 1))
-            return (exponent.astype(y.dtype) + 2 * mantissa - 2) * math.log(2)
-
-        present = weights.astype(bool)
-        n, spans = count(present), count(gaps > 0)
-        log_weight = 0.0 if weights.dtype == bool else divide(logs(weights).sum(), n)
-        log_gap = divide(logs(gaps).sum(), spans)
-        scatter = jnp.sqrt(jnp.maximum(divide((logs(gaps) ** 2).sum(), spans) - log_gap**2, 0))
-        log_balance = jnp.maximum(log_weight + 3 * log_gap, 0.8 * math.log(jnp.finfo(y.dtype).tiny))
-        sites = Sites(gaps, weights, log_balance)
+        sites, (log_weight, log_gap) = Sites.of(gaps, weights), _typical_logs(gaps, weights)
+        n, spans = _count(weights.astype(bool), y), _count(gaps > 0, y)
+        scatter = jnp.sqrt(jnp.maximum(divide((_logs(gaps) ** 2).sum(), spans) - log_gap**2, 0))
         rounding = n * jnp.exp(log_weight + jnp.zeros_like(n)) * (ROUNDING * epsilon(y)) ** 2
         sizes = Sizes(n, jnp.minimum(spans + 1, 2), spans + 1, rounding)
         # Ties leave something to estimate the noise from, however small lam is.
         margin = jnp.where(n > spans + 1, math.log(1e-7), math.log(1e-4))
         roughest = log_weight + 3 * (log_gap - 1.5 * scatter) + margin
-        return Smoother(
-            sites, y, sizes, jnp.maximum(roughest, log_balance + 2.5 * math.log(epsilon(y)))
-        )
+        floor = sites.log_balance + 2.5 * math.log(epsilon(y))
+        return Smoother(sites, y, sizes, jnp.maximum(roughest, floor))
 
     @property
     def chain(self) -> Chain:

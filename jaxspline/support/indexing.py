@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxspline.support.arrays import is_traced
 from jaxspline.support.batching import Shape
+from jaxspline.support.compiling import compiled
 from jaxspline.support.pytree import Pytree
 
 
@@ -57,7 +58,7 @@ def _within(leaf: Any, positions: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(at * int(size > 1) for at, size in zip(positions, leaf.shape, strict=False))
 
 
-@jax.jit
+@compiled
 def _select_on_device(tree: Any, positions: tuple[Any, ...]) -> Any:
     def rows(leaf: Array) -> Array:
         sharding = jax.typeof(leaf).sharding

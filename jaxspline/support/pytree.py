@@ -1,10 +1,11 @@
 """Immutable pytrees whose constructors may validate, since JAX never calls them."""
 
 import dataclasses
-import json
 from typing import Any, Self, dataclass_transform
 
 import jax
+
+from jaxspline.support.exporting import register_pytree
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -12,25 +13,23 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
-def as_tuples(value: Any) -> Any:
-    """Static fields, as they were before JSON made lists of them."""
-    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
-
-
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
 class Pytree:
     """A frozen dataclass that is a JAX pytree and hashes by identity, so that it can be jitted."""
 
+    # Whether it has, or inherits, a constructor that is more than a list of its fields.
+    _has_constructor = False
+
     def __init_subclass__(cls) -> None:
-        has_own_init = "__init__" in vars(cls)
-        dataclasses.dataclass(frozen=True, eq=False, repr=False, init=not has_own_init)(cls)
+        cls._has_constructor |= "__init__" in vars(cls)
+        dataclasses.dataclass(frozen=True, eq=False, repr=False, init=not cls._has_constructor)(cls)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         fixed = [field.name for field in fields if field.metadata.get("static")]
         leaves = [field.name for field in fields if field.name not in fixed]
 
         def flatten(tree: Self) -> tuple[list[Any], tuple[Any, ...]]:
-            values = vars(tree)
-            return [values[name] for name in leaves], tuple(values[name] for name in fixed)
+            options = tuple(getattr(tree, name) for name in fixed)
+            return [getattr(tree, name) for name in leaves], options
 
         def flatten_with_keys(tree: Self) -> tuple[list[Any], tuple[Any, ...]]:
             children, options = flatten(tree)
@@ -40,19 +39,14 @@ class Pytree:
             return cls._assemble(**dict(zip(fixed + leaves, (*options, *children), strict=True)))
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
-        jax.export.register_pytree_node_serialization(
-            cls,
-            serialized_name=f"{cls.__module__}.{cls.__qualname__}",
-            serialize_auxdata=lambda options: json.dumps(options).encode(),
-            deserialize_auxdata=lambda text: as_tuples(json.loads(text)),
-        )
+        register_pytree(cls, unflatten, tuple(getattr(cls, name, None) for name in fixed))
 
     def _set(self, **fields: Any) -> None:
         vars(self).update(fields)
 
     @classmethod
     def _assemble(cls, **fields: Any) -> Self:
-        """Build from ready fields, without the constructor's conversions and checks."""
+        """Build from ready fields, without conversions or checks. Defaults may be left out."""
         tree = object.__new__(cls)
         tree._set(**fields)
         return tree

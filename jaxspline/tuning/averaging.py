@@ -46,7 +46,7 @@ def average(ground: Ground, room: int, most_knots: Array) -> Average:
     )
     # Penalizing the second derivative suits kinks and lines, and the third suits waves.
     orders = sorted({min(2, degree), min(3, degree)})
-    smooth = adapt(unit_basis(even, degree), curve.observations(), ground.n, orders)
+    smooth = adapt(unit_basis(even, degree), curve.stream(), ground.n, orders)
     ground = ground.with_noise((smooth.rss / jnp.maximum(ground.n - smooth.df, 1)).min())
     visits, goal = explore(ground, room, most_knots)
     sets = _best_distinct(visits, goal)

@@ -123,7 +123,7 @@ class Descent(NamedTuple):
             return problem.mean(losses), losses
         smoothness = Smoothness("log_lam", log_lam + problem.log_unit)
         value = self.objective(
-            problem.model.with_knots(knots).fit(problem.data, smoothness, problem.status)
+            problem.model.with_knots(knots).fit(problem.unsorted, smoothness, problem.status)
         )
         if jnp.shape(value):
             raise ValueError(f"objective must return one number, found shape {jnp.shape(value)}.")
@@ -137,7 +137,9 @@ class Descent(NamedTuple):
         elif smoothness.given:
             grid = smoothness.given_to_solver(problem.log_unit)[None]
         else:
-            chosen = model.fit(problem.data, smoothness, problem.status).log_lam - problem.log_unit
+            chosen = (
+                model.fit(problem.unsorted, smoothness, problem.status).log_lam - problem.log_unit
+            )
             grid = jnp.where(jnp.isnan(chosen), 0, chosen)[None]
         if "lam" in self.learned:  # at 0 and inf there is no slope to follow
             grid = jnp.nan_to_num(grid, neginf=trial.lowest, posinf=trial.highest)

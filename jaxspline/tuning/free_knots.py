@@ -13,22 +13,25 @@ from jaxspline.bases.basis import Basis
 from jaxspline.bases.knots import count_distinct, spread
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import assemble_spline
-from jaxspline.fitting.data import Columns, Data, Sample, clean
+from jaxspline.data.arrays import ArrayLike
+from jaxspline.data.lengths import padded
+from jaxspline.data.observations import Observations
+from jaxspline.data.origin import Origin
+from jaxspline.data.sample import Data, Sample, clean
 from jaxspline.fitting.default_basis import bsplines_on
 from jaxspline.fitting.fit import Fit, raise_if_failed
 from jaxspline.fitting.on_basis import CoefficientPosterior, OnBasis
 from jaxspline.fitting.outcome import Outcome
 from jaxspline.polynomial.pieces import evaluate
 from jaxspline.solvers.adaptive import Estimate, Graded
+from jaxspline.solvers.local_fits import RowStream
 from jaxspline.solvers.on_basis import BasisSolver
 from jaxspline.solvers.summary import Sizes, Summary
 from jaxspline.support.arrays import common_precision, divide, nan_unless
 from jaxspline.support.batching import map_batch
 from jaxspline.support.checks import whole_number
+from jaxspline.support.compiling import compiled
 from jaxspline.support.groups import map_in_groups
-from jaxspline.support.host import ArrayLike
-from jaxspline.support.lengths import padded
-from jaxspline.support.origin import Origin
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
 from jaxspline.tuning import averaging
@@ -101,12 +104,12 @@ def free_knot_spline(
             )
         ),
     )
-    columns = padded(Columns.read(x, y, weights))
-    if shared_knots and all(columns.batch_shape):
-        fit = _fit_together(*columns.with_one_origin(), plan)
+    observations = padded(Observations.read(x, y, weights))
+    if shared_knots and all(observations.batch_shape):
+        fit = _fit_together(*observations.with_one_origin(), plan)
     else:
-        fit = _fit_apart(*columns.with_own_origin(), plan)
-    raise_if_failed(fit.code, columns.on_host)
+        fit = _fit_apart(*observations.with_own_origin(), plan)
+    raise_if_failed(fit.code, observations.on_host)
     return fit
 
 
@@ -122,10 +125,10 @@ class _Plan(NamedTuple):
         return int(self.most_knots(size, np)) if self.n_interior is None else self.n_interior
 
 
-@partial(jax.jit, static_argnames="plan")
+@partial(compiled, static_argnames="plan")
 def _fit_apart(origin: Origin, data: Data, plan: _Plan) -> Fit:
     def one(origin: Origin, *columns: Any) -> Fit:
-        sample = clean(Data(*columns), origin)
+        sample = _clean(origin, *columns)
         ground = Ground.of(jax.tree.map(lambda leaf: leaf[None], sample), plan.degree)
         if plan.n_interior is None:
             return _averaged(sample, ground, origin, plan)
@@ -137,10 +140,10 @@ def _fit_apart(origin: Origin, data: Data, plan: _Plan) -> Fit:
     return map_in_groups(one, points, (origin, origin.high.shape), *data.arguments())
 
 
-@partial(jax.jit, static_argnames="plan")
+@partial(compiled, static_argnames="plan")
 def _fit_together(origin: Origin, data: Data, plan: _Plan) -> Fit:
     origin, data = _without_derivatives(common_precision((origin, data)))
-    samples = map_batch(lambda *columns: clean(Data(*columns), origin), *data.arguments())
+    samples = map_batch(partial(_clean, origin), *data.arguments())
     batch, size = samples.n.shape, data.y.shape[-1]
     rows = jax.tree.map(
         lambda leaf: leaf.reshape(math.prod(batch), *leaf.shape[len(batch) :]), samples
@@ -161,6 +164,11 @@ def _fit_together(origin: Origin, data: Data, plan: _Plan) -> Fit:
 
     points = OnBasis(basis, Penalty.bridging(plan.degree)).footprint(size)
     return map_in_groups(one, points, (samples, batch), (basis, ()), (count, ()), (each, ()))
+
+
+def _clean(origin: Origin, *fields: Any) -> Sample:
+    data = Data(*fields)
+    return clean(data, [origin.offsets(data.x)])
 
 
 @jax.custom_jvp
@@ -184,7 +192,7 @@ def _basis(ground: Ground, knots: Array, origin: Origin) -> Basis:
 
 
 def _least_squares(sample: Sample, basis: Basis, for_knots: Array | int) -> Fit:
-    solver = BasisSolver.of(basis, Graded(min(2, basis.degree)), sample.raw, sample.n)
+    solver = BasisSolver.of(basis, Graded(min(2, basis.degree)), RowStream.of(sample), sample.n)
     extent_of_y = extent(sample.y, sample.present)
 
     def solve(log_lam: Array, _: None) -> tuple[Array, Any]:

@@ -9,16 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxspline.fitting.data import Columns, Data, Sample, row_faults, usable_rows
+from jaxspline.data.arrays import Host, cast
+from jaxspline.data.observations import Observations
+from jaxspline.data.origin import Origin, Points
+from jaxspline.data.rows import row_faults, usable_rows
+from jaxspline.data.sample import Data, Sample
 from jaxspline.support.batching import Shape
 from jaxspline.support.checks import whole_number
-from jaxspline.support.host import Host, Values, cast
-from jaxspline.support.origin import Origin, Points
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.sorting import device_order, host_order, stable_order
 from jaxspline.support.status import Status, first_fault
 
 MAX_FOLDS = 1000
+# As `validation`, where an objective replaces the held-out loss. The training rows stand in.
+NEVER_SCORED = object()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Folds(Pytree):
     def arguments(self) -> list[tuple[Any, Shape]]:
         return [(self.order, () if self.order is None else self.order.shape[:-1])]
 
-    def hold_out(self, sample: Sample, data: Data, place: Any, order: Any) -> HeldOut:
+    def hold_out(self, sample: Sample, place: Any, order: Any) -> HeldOut:
         order = device_order(sample.x, sample.present) if order is None else order
         present = sample.present
         rank = jnp.cumsum(present[order], dtype=jnp.int32)
@@ -81,13 +85,11 @@ class ValidationSet(Pytree):
         parts = (self.x, self.y, self.weights)
         return [(part, () if part is None else part.shape[:-1]) for part in parts]
 
-    def hold_out(
-        self, sample: Sample, data: Data, place: Callable[[Points], Array], *own: Any
-    ) -> HeldOut:
+    def hold_out(self, sample: Sample, place: Callable[[Points], Array], *own: Any) -> HeldOut:
         x, weights = place(own[0]), own[2]
-        y = data.level.offsets(own[1]) - (sample.units.level.high - data.level.high)
-        usable = usable_rows(x, y, weights)
-        fault = row_faults(x, y, weights).max()
+        y = sample.units.origin.offsets(own[1]) - sample.units.centre
+        usable = usable_rows([x], y, weights)
+        fault = row_faults([x], y, weights).max()
         status = first_fault((fault != 0, fault), (~usable.any(), Status.NO_VALIDATION_DATA))
         return HeldOut(
             jnp.where(usable, x, sample.lo),
@@ -103,12 +105,21 @@ Validation = Folds | ValidationSet
 
 def read_validation(
     validation: Any,
-    x_given: Values,
+    observations: Observations,
     data: Data,
     locate: Callable[..., Points],
     key: Array | None,
     presorted: bool,
 ) -> Validation:
+    def as_set(held_out: Observations) -> ValidationSet:
+        dtype = held_out.precision(data.y)
+        weights = None if held_out.weights is None else cast(held_out.weights, dtype)
+        return ValidationSet(
+            locate(held_out.x, dtype), data.level.locate(held_out.y, dtype), weights
+        )
+
+    if validation is NEVER_SCORED:
+        return as_set(observations)
     if isinstance(validation, tuple | list):
         if len(validation) not in (2, 3):
             raise ValueError(
@@ -116,10 +127,7 @@ def read_validation(
                 f"weights_val), found a sequence of {len(validation)} items."
             )
         x, y, weights = (*validation, None)[:3]
-        x, y, weights = columns = Columns.read(x, y, weights, "_val")
-        dtype = columns.precision(data.y)
-        weights = None if weights is None else cast(weights, dtype)
-        return ValidationSet(locate(x, dtype), data.level.locate(y, dtype), weights)
+        return as_set(Observations.read(x, y, weights, "_val"))
     contiguous = isinstance(validation, Blocks)
     if contiguous and key is not None:
         raise ValueError("key makes the folds random, so it cannot go with js.Blocks.")
@@ -134,6 +142,6 @@ def read_validation(
     if presorted:
         return Folds(count, contiguous, None)
     # From x as it was given, since a periodic basis may have wrapped it.
-    if isinstance(x_given, Host):
-        return Folds(count, contiguous, stable_order(Origin.split(x_given, np.dtype(float))[1]))
-    return Folds(count, contiguous, host_order(x_given))
+    if isinstance(x := observations.x, Host):
+        return Folds(count, contiguous, stable_order(Origin.split(x, np.dtype(float))[1]))
+    return Folds(count, contiguous, host_order(x))

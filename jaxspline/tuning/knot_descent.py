@@ -13,14 +13,14 @@ from jax import Array, lax
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import scatter_rows
+from jaxspline.data.origin import Origin
 from jaxspline.fitting.default_basis import bsplines_on
 from jaxspline.solvers import dense, local_fits
 from jaxspline.solvers.adaptive import Estimate
-from jaxspline.solvers.local_fits import Observations
+from jaxspline.solvers.local_fits import RowStream
 from jaxspline.solvers.on_basis import Layout
 from jaxspline.support.arrays import divide, epsilon, matmul
 from jaxspline.support.batching import first_row
-from jaxspline.support.origin import Origin
 
 
 class Curves(NamedTuple):
@@ -32,9 +32,9 @@ class Curves(NamedTuple):
     # The weight of each squared difference of coefficients, which tames spans with few points.
     stiffness: Array
 
-    def observations(self) -> Observations:
+    def stream(self) -> RowStream:
         one = jnp.ones_like(self.stiffness)
-        return Observations(self.x, self.y, self.weights, 0 * one, one)
+        return RowStream(self.x, self.y, self.weights, 0 * one, one)
 
     def ridge(self, size: int) -> Array:
         # The faint first row keeps a curve without data from being singular.
@@ -78,7 +78,7 @@ def survey(curves: Curves, knots: Array, degree: int) -> Landscape:
 
 
 def _survey_one(basis: Basis, curve: Curves) -> Landscape:
-    layout = Layout.of(basis, curve.observations())
+    layout = Layout.of(basis, curve.stream())
     centres, live, sums = layout.centres, layout.live, first_row(layout.sums)
     rows = local_fits.to_rows(sums, centres)
 

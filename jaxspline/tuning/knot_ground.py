@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxspline.bases.knots import count_distinct, quantiles, widen
-from jaxspline.fitting.data import Sample
+from jaxspline.data.sample import Sample
 from jaxspline.solvers.penalized import log_geometric_mean
 from jaxspline.solvers.summary import ROUNDING
 from jaxspline.support.arrays import divide, epsilon

@@ -3,22 +3,23 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import Penalty
+from jaxspline.data.arrays import ArrayLike
+from jaxspline.data.lengths import padded
+from jaxspline.data.observations import Observations
+from jaxspline.data.sample import Data, Sample
 from jaxspline.fitting.batches import map_curves
-from jaxspline.fitting.data import Columns, Data, Sample
 from jaxspline.fitting.fit import raise_if_failed
-from jaxspline.fitting.on_basis import data_for, read_penalty
+from jaxspline.fitting.on_basis import data_for, level_for, read_penalty
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import common_precision, divide, epsilon, frozen_unless, nan_unless
 from jaxspline.support.batching import batch_shape
+from jaxspline.support.compiling import compiled
 from jaxspline.support.devices import Argument
-from jaxspline.support.host import ArrayLike
-from jaxspline.support.lengths import padded
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status, first_fault
 from jaxspline.tuning.held_out import HeldOut, Validation, ValidationSet, read_validation
@@ -93,27 +94,27 @@ class Task(Pytree):
     ) -> "Task":
         if loss is not None and not callable(loss):
             raise TypeError(f"loss must be a function of (prediction, y), found {loss!r}.")
-        columns = Columns.read(x, y, weights)
+        observations = Observations.read(x, y, weights)
         # Random folds depend on the length, and a loss may hold a value for each point.
         if key is None and loss is None:
-            columns = padded(columns, lam, basis, validation)
+            observations = padded(observations, lam, basis, validation)
         model: Model
         if basis is None:
             if Penalty.checked(penalty, order, None) != ("derivative", 2):
                 raise ValueError(
                     "penalty and order need a basis: the smoothing spline's are fixed."
                 )
-            model, data = TunedSmoothing.of(columns)
+            model, data = TunedSmoothing.of(observations)
         else:
             model = TunedBasis(basis, read_penalty(penalty, order, basis, lam))
-            data = data_for(basis, model.penalty, columns)
+            data = data_for(basis, observations, level_for(basis, model.penalty))
         smoothness = Smoothness.read(lam, None, data.y.dtype)
-        return Task.of(model, columns, data, smoothness, validation, loss, key)
+        return Task.of(model, observations, data, smoothness, validation, loss, key)
 
     @staticmethod
     def of(
         model: Model,
-        columns: Columns,
+        observations: Observations,
         data: Data,
         smoothness: Smoothness,
         validation: Any,
@@ -121,17 +122,17 @@ class Task(Pytree):
         key: Array | None,
     ) -> "Task":
         held_out = read_validation(
-            validation, columns.x, data, model.points, key, isinstance(model, TunedSmoothing)
+            validation, observations, data, model.points, key, isinstance(model, TunedSmoothing)
         )
         if loss is None and isinstance(held_out, ValidationSet):
             held_out = padded(held_out, model, data, smoothness)
         batch_shape(
-            data=columns.batch_shape,
+            data=observations.batch_shape,
             basis=model.batch_shape,
             lam=smoothness.shape,
             validation=jnp.broadcast_shapes(*(shape for _, shape in held_out.arguments())),
         )
-        return Task(model, data, smoothness, held_out, loss, columns.on_host)
+        return Task(model, data, smoothness, held_out, loss, observations.on_host)
 
     def map(
         self,
@@ -143,10 +144,12 @@ class Task(Pytree):
         """`function(problem, *arguments)` for each curve. The options are as in `map_curves`."""
         task = common_precision(self)
 
-        def one(data: Data, model: Model, smoothness: Smoothness, *rest: Any) -> Any:
+        def one(unsorted: Sample, model: Model, smoothness: Smoothness, *rest: Any) -> Any:
             extra, rest = rest[: len(arguments)], rest[len(arguments) :]
-            safe, sample, log_unit, status = model.pose(data, smoothness, smoothness.lam_status())
-            held_out = task.validation.hold_out(sample, data, safe.place, *rest)
+            safe, sample, log_unit, status = model.pose(
+                unsorted, smoothness, smoothness.lam_status()
+            )
+            held_out = task.validation.hold_out(sample, safe.place, *rest)
             status = first_fault(
                 (status != 0, status),
                 (held_out.status != 0, held_out.status),
@@ -155,7 +158,7 @@ class Task(Pytree):
             )
             inputs = frozen_unless(status == 0, (safe, smoothness, sample, held_out))
             options = (task.validation.count, task.loss)
-            return function(Problem(*inputs, data, log_unit, status, *options), *extra)
+            return function(Problem(*inputs, unsorted, log_unit, status, *options), *extra)
 
         others = [*arguments, *task.validation.arguments()]
         options: Any = {
@@ -179,7 +182,8 @@ class Problem(NamedTuple):
     smoothness: Smoothness
     sample: Sample
     held_out: HeldOut
-    data: Data
+    # The sample before the model posed it, from which a `Fit` is made.
+    unsorted: Sample
     # The user's log lam less the solver's.
     log_unit: Array
     status: Array
@@ -223,7 +227,7 @@ def least(scores: Array) -> Array:
     return jnp.argmin(jnp.where(jnp.isnan(scores), jnp.inf, scores))
 
 
-@jax.jit
+@compiled
 def _loss_of_batch(task: Task) -> tuple[Array, Array]:
     def one(problem: Problem) -> tuple[Array, Array]:
         log_lam = problem.smoothness.given_to_solver(problem.log_unit)

@@ -12,18 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxspline.fitting.data import Sample
+from jaxspline.data.arrays import Values
+from jaxspline.data.origin import Origin, Points
+from jaxspline.data.sample import Sample
 from jaxspline.fitting.on_basis import OnBasis
 from jaxspline.fitting.sites import from_sites, x_unit
 from jaxspline.fitting.smoothing import Smoothing
 from jaxspline.polynomial.pieces import evaluate
 from jaxspline.polynomial.powers import horner_by_piece
 from jaxspline.polynomial.spans import coordinate
+from jaxspline.solvers.local_fits import RowStream
 from jaxspline.solvers.on_basis import Layout
 from jaxspline.solvers.penalized import solve
 from jaxspline.support.arrays import frozen
-from jaxspline.support.host import Values
-from jaxspline.support.origin import Origin, Points
 from jaxspline.tuning.held_out import HeldOut
 
 
@@ -61,7 +62,7 @@ class TunedBasis(OnBasis):
 
     def trial(self, sample: Sample, held_out: HeldOut, folds: int) -> Trial:
         basis, fold = self.basis, held_out.fold
-        layout = Layout.of(basis, sample.raw._replace(fold=fold), folds)
+        layout = Layout.of(basis, RowStream.of(sample)._replace(fold=fold), folds)
         systems = layout.systems(basis, self.penalty)[0]
 
         def predict(log_lam: Array) -> Array:

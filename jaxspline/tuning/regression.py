@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -10,19 +9,21 @@ from jax import Array, lax
 from jaxspline.bases.basis import MAX_DEGREE, Basis
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import check_basis
+from jaxspline.data.arrays import ArrayLike
+from jaxspline.data.observations import Observations
 from jaxspline.fitting.batches import fit_batch
-from jaxspline.fitting.data import Columns
-from jaxspline.fitting.default_basis import bsplines_on, quantiles_of_data
+from jaxspline.fitting.default_basis import Placement, bsplines_on, place_knots
 from jaxspline.fitting.fit import Fit, Selection
-from jaxspline.fitting.on_basis import LEAST_LENGTH, MAX_SIZE, OnBasis, data_for
+from jaxspline.fitting.on_basis import LEAST_LENGTH, MAX_SIZE, OnBasis, data_for, level_for
 from jaxspline.fitting.parts import fit_in_parts
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.checks import whole_number
-from jaxspline.support.host import ArrayLike
+from jaxspline.support.compiling import compiled, sends_constants
 from jaxspline.tuning.loss import Problem, Task, least
 from jaxspline.tuning.models import TunedBasis
 
 
+@sends_constants
 def regression_spline(
     x: ArrayLike,
     y: ArrayLike,
@@ -62,7 +63,7 @@ def regression_spline(
     if basis is not None and degree is not None:
         raise ValueError("give basis or degree, not both: a basis has its own degree.")
     degree = whole_number(3 if degree is None else degree, "degree", most=MAX_DEGREE)
-    columns = Columns.read(x, y, weights)
+    observations = Observations.read(x, y, weights)
     penalty = Penalty.bridging(degree if basis is None else check_basis(basis).degree)
     if basis is None:
         if df is not None:
@@ -70,30 +71,29 @@ def regression_spline(
         name, asked = ("n_interior", n_interior) if given else ("max_interior", max_interior)
         count = whole_number(asked, name, most=MAX_SIZE - degree - 1) + 2
 
-    def fit(columns: Columns, unpenalized: Smoothness, basis: Basis | None) -> Fit:
+    def fit(observations: Observations, unpenalized: Smoothness, basis: Basis | None) -> Fit:
         if basis is not None:
-            return fit_batch(
-                OnBasis(basis, penalty), data_for(basis, penalty, columns), unpenalized
-            )
-        origin, data = columns.with_own_origin()
-        knots = quantiles_of_data(data, count if given else tuple(range(2, count + 1)))
+            data = data_for(basis, observations, level_for(basis, penalty))
+            return fit_batch(OnBasis(basis, penalty), data, unpenalized)
+        origin, data = observations.with_own_origin()
+        (knots,) = place_knots(data, [Placement(count if given else tuple(range(2, count + 1)))])
         basis = bsplines_on(origin, knots if given else knots[..., -1, :], degree)
         if given:
             return fit_batch(OnBasis(basis, penalty), data, unpenalized)
         model = TunedBasis(basis, penalty)
         return _choose_count(
-            Task.of(model, columns, data, unpenalized, validation, None, key), knots
+            Task.of(model, observations, data, unpenalized, validation, None, key), knots
         )
 
-    dtype = columns.precision(None if basis is None else basis.offsets)
+    dtype = observations.precision(None if basis is None else basis.offsets)
     whole = isinstance(validation, tuple | list)  # a validation set is not cut into parts
     least = LEAST_LENGTH if key is None else None  # random folds depend on the length
     return fit_in_parts(
-        fit, columns, Smoothness.read(0.0, None, dtype), basis, whole=whole, least=least
+        fit, observations, Smoothness.read(0.0, None, dtype), basis, whole=whole, least=least
     )
 
 
-@jax.jit
+@compiled
 def _choose_count(task: Task, candidates: Array) -> Fit:
     def one(problem: Problem, candidates: Array) -> Fit:
         def score(knots: Array) -> Array:
@@ -105,7 +105,7 @@ def _choose_count(task: Task, candidates: Array) -> Fit:
         # Among scores that differ by rounding alone, the fewest knots win.
         best = least(jnp.maximum(scores, (64 * jnp.finfo(scores.dtype).eps) ** 2))
         fit = problem.model.with_knots(candidates[best]).fit(
-            problem.data, problem.smoothness, problem.status
+            problem.unsorted, problem.smoothness, problem.status
         )
         return fit._replace(
             selection=Selection(problem.in_user_units(scores), best.astype(scores.dtype))

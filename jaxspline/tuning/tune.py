@@ -10,16 +10,18 @@ from jax import Array
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import Penalty
+from jaxspline.data.arrays import ArrayLike
+from jaxspline.data.origin import Origin
 from jaxspline.fitting.fit import Fit, exponential, raise_if_failed
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import is_traced, nan_unless
 from jaxspline.support.checks import one_of, whole_number
-from jaxspline.support.host import ArrayLike
+from jaxspline.support.compiling import compiled
 from jaxspline.support.indexing import Batched
-from jaxspline.support.origin import Origin
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
 from jaxspline.tuning.descent import Descent, State, Step
+from jaxspline.tuning.held_out import NEVER_SCORED
 from jaxspline.tuning.loss import Loss, Problem, Task, least
 
 # A progress bar moves in this many strides.
@@ -126,7 +128,7 @@ def tune(
             or not (isinstance(validation, int) and validation == 5)
         ):
             raise ValueError("objective replaces the held-out loss: drop loss, validation and key.")
-        validation = (x, y, weights)  # never scored
+        validation = NEVER_SCORED
     task = Task.read(x, y, basis, lam, weights, validation, loss, penalty, order, key)
     if "lam" in learned and basis is not None:  # it may start from zero, but will not stay there
         Penalty.checked(penalty, order, basis)
@@ -141,7 +143,7 @@ def _map(task: Task, descent: Descent, function: Callable[..., Any], *arguments:
     return task.map(function, *arguments, groupable=not (descent.objective or descent.optimizer))
 
 
-@partial(jax.jit, static_argnames="descent")
+@partial(compiled, static_argnames="descent")
 def _in_one_go(task: Task, descent: Descent) -> Tuned:
     def one(problem: Problem) -> Tuned:
         return _finish(
@@ -165,18 +167,18 @@ def _with_progress(task: Task, descent: Descent) -> Tuned:
     return _finish_strides(task, descent, state, paths)
 
 
-@partial(jax.jit, static_argnames="descent")
+@partial(compiled, static_argnames="descent")
 def _begin(task: Task, descent: Descent) -> State:
     return _map(task, descent, descent.begin)
 
 
-@partial(jax.jit, static_argnames=("descent", "steps"))
+@partial(compiled, static_argnames=("descent", "steps"))
 def _advance(task: Task, descent: Descent, steps: int, state: State) -> tuple[State, Step]:
     advance = partial(descent.advance, steps=steps)
     return _map(task, descent, advance, (state, state.searched.shape))
 
 
-@partial(jax.jit, static_argnames="descent")
+@partial(compiled, static_argnames="descent")
 def _finish_strides(task: Task, descent: Descent, state: State, paths: list[Step]) -> Tuned:
     def one(problem: Problem, state: State, paths: list[Step]) -> Tuned:
         path = jax.tree.map(lambda *parts: jnp.concatenate(parts)[: descent.steps], *paths)
@@ -195,7 +197,7 @@ def _finish(descent: Descent, problem: Problem, state: State, path: Step) -> Tun
         (problem.status != 0, problem.status), (~jnp.isfinite(scores[best]), Status.BAD_LOSS)
     )
     fit = problem.model.with_knots(offsets[best]).fit(
-        problem.data, Smoothness("log_lam", log_lams[best]), status
+        problem.unsorted, Smoothness("log_lam", log_lams[best]), status
     )
     losses = scores if descent.objective else problem.in_user_units(scores)
     history = nan_unless(status == 0, (losses, log_lams, offsets))

@@ -176,7 +176,7 @@ def test_gradients_pass_through_the_choice_of_several_lam(float64):
         ({"X": X[:, 0]}, ValueError, r"X\[:, None\]"),
         ({"X": {"z": X[:, 0], "a": X[:, 1]}}, TypeError, "order is not kept"),
         ({"y": Y[:, None]}, ValueError, "a column"),
-        ({"X": pd.DataFrame({"a": X[:, 0], "city": "Oslo"})}, TypeError, "'city' of X .* text"),
+        ({"X": pd.DataFrame({"a": X[:, 0], "z": 1j})}, TypeError, "'z' of X .* complex"),
         ({"bases": [None, None]}, ValueError, "covers 2 columns"),
         ({"bases": "cubic"}, TypeError, "each item of bases"),
         ({"bases": js.BSplineBasis(np.arange(2000))}, ValueError, "at most 4096"),

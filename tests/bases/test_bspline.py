@@ -67,13 +67,19 @@ def test_extrapolation_and_its_derivatives(rule, pick):
         "polynomial": [inner(x, deriv) for deriv in range(3)],
         "constant": [inner(end, 0), 0 * x, 0 * x],
         "zero": [0 * x] * 3,
-        "nan": [np.nan * x] * 3,
-    }[rule]
+    }
+
+    def check(values, deriv):
+        if rule == "nan":
+            assert np.isnan(values).all()
+        else:
+            close(values, expected[rule][deriv], pick(1e-12, 1e-5))
+
     for deriv in range(3):
-        close(spline(x, deriv), expected[deriv], pick(1e-12, 1e-5))
+        check(spline(x, deriv), deriv)
         close(spline(end, deriv), inner(end, deriv), pick(1e-12, 1e-5))
-    close(np.asarray(spline.basis(x, 1)) @ COEF, expected[1], pick(1e-12, 1e-5))
-    close(spline.derivative()(x), expected[1], pick(1e-12, 1e-5))
+    check(np.asarray(spline.basis(x, 1)) @ COEF, 1)
+    check(spline.derivative()(x), 1)
 
 
 @pytest.mark.parametrize(("degree", "order"), [(0, 0), (1, 1), (3, 0), (3, 2), (3, 3), (7, 4)])

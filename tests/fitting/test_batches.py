@@ -158,7 +158,8 @@ def test_a_huge_host_batch_goes_in_parts(monkeypatch):
     monkeypatch.setattr(parts, "PART_POINTS", 360)
     in_parts = js.smoothing_spline(x, y, lam=lam)
     for ours, expected in zip(*map(jax.tree.leaves, (in_parts, whole)), strict=True):
-        close(ours, expected, 1e-5)
+        close(ours, np.asarray(expected), 1e-5)  # some leaves are rightly zero
+    close(in_parts(x), whole(x), 1e-5)
 
 
 def test_working_memory_does_not_grow_with_the_batch():

@@ -124,6 +124,7 @@ def test_no_n_by_size_matrix_is_formed():
     assert compiled.memory_analysis().temp_size_in_bytes < 5 * 4 * 10**7
 
 
+@pytest.mark.timeout(180, method="thread")  # a signal cannot interrupt compiled code
 def test_a_large_batch_finishes():
     """Concurrent batched LAPACK calls deadlock on JAX 0.10."""
     y = Y + np.random.default_rng(0).normal(size=(300, 60))

@@ -46,7 +46,7 @@ def test_a_layer_is_a_sum_of_scipy_splines(knots, outputs, pick):
 )
 def test_on_any_basis_it_equals_its_splines(make):
     layer = layer_on(make())
-    close(layer(X), layer.splines(X.T).sum(axis=1).T, 2e-5)
+    close(layer(X), layer.splines(X.T).sum(axis=1).T, 2e-5, nan=layer.basis.extrapolate == "nan")
 
 
 def test_epoch_times_keep_their_digits():
@@ -115,7 +115,10 @@ def test_new_grids_keep_the_function():
     smooth = js.SplineLayer(js.BSplineBasis(EVEN), 3, 4, key=jax.random.key(0))
     adapted, inside = smooth.adapt(x, 11), X.clip(0, 1)
     assert (np.asarray(adapted.knots[0]) < 0.15).sum() >= 5
-    close(adapted(np.nan_to_num(x)), smooth(np.nan_to_num(x)), 5e-3)
+    # The new knots leave out two of the old, so they cannot hold the function exactly. The nearest
+    # one is 1.3e-3 away with 11 knots, and that falls about eightfold as their number doubles.
+    for count, tolerance in [(11, 1.5e-3), (23, 2.5e-4)]:
+        close(smooth.adapt(x, count)(np.nan_to_num(x)), smooth(np.nan_to_num(x)), tolerance)
     close(adapted(inside), smooth(inside), 5e-2)
 
 

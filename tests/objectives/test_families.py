@@ -6,7 +6,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 import jaxspline as js
-from jaxspline.fitting.data import Columns
+from jaxspline.data.observations import Observations
 from jaxspline.fitting.response import per_exposure
 from tests.helpers import (
     AT,
@@ -88,7 +88,7 @@ def test_a_bad_row_does_not_reach_the_gradient_of_a_shared_offset():
     y = np.stack([COUNTS, np.where(X < 0.5, np.inf, np.nan)])
 
     def rates(offset):
-        columns = per_exposure(Columns.read(X, y, None), "poisson", offset, None)
+        columns = per_exposure(Observations.read(X, y, None), "poisson", offset, None)
         return (columns.y[0] + columns.weights[0]).sum()
 
     close(jax.grad(rates)(OFFSET), np.exp(OFFSET) - COUNTS * np.exp(-OFFSET), 1e-6)

@@ -64,7 +64,8 @@ def test_roots_and_extrema_equal_scipys(degree, pick):
     spline = js.Spline(js.BSplineBasis(KNOTS, degree), coef)
     theirs = PPoly.from_spline(BSpline(np.pad(KNOTS, degree, "edge"), coef, degree), False)
     solutions = spline.solve([0.1, -0.4, 99])
-    for ours, value in zip(solutions, [0.1, -0.4, 99], strict=True):
+    assert np.isnan(solutions[2]).all()
+    for ours, value in zip(solutions[:2], [0.1, -0.4], strict=True):
         close(found(ours), np.unique(theirs.solve(value)), pick(1e-12, 1e-5))
     extrema, turns = spline.extrema(), np.unique(found(theirs.derivative().roots()))
     turns = turns[(turns > 0) & (turns < 1)]
@@ -95,7 +96,7 @@ def test_a_line_has_no_extrema_and_a_periodic_curve_may_have_one_at_the_seam(pic
 def test_roots_of_a_batch_with_ties_in_epoch_seconds():
     x = 1.7e9 + np.array([0, 1, 1, 2, 3, 3])
     lines = js.smoothing_spline(x, np.outer([1, 2], x - x[0]), lam=np.inf).spline
-    close(lines.solve(2.0, size=2) - 1.7e9, [[2, np.nan], [1, np.nan]], 1e-5)
+    close(lines.solve(2.0, size=2) - 1.7e9, [[2, np.nan], [1, np.nan]], 1e-5, nan=True)
 
 
 def test_calculus_is_differentiable(float64):

@@ -101,21 +101,28 @@ def test_it_beats_the_adaptive_smoothers():
         x, truth, rows = draws({**KNOWN, **LATER}[name])
         errors = [np.mean((automatic(x, y)[1] - truth) ** 2) for y in rows]
         ratios.append(np.median(errors) / BEST_IN_R[name])
-    assert max(ratios) < 1.15
+    assert np.max(ratios) < 1.15
     assert np.exp(np.log(ratios[:4]).mean()) < 0.7
 
 
 def test_the_statistics_count_the_knots():
-    x, truth, rows = draws(KNOWN["heavisine"])
+    x, _, rows = draws(KNOWN["heavisine"])
     fit, values, padded = automatic(x, rows[0])
     count, knots = int(fit.selection.n_interior), np.asarray(fit.selection.knots)
     assert fit.selection.share > 0.5
     assert all((abs(knots[1 : count + 1] - jump) < 0.02).sum() >= 3 for jump in (0.3, 0.72))
     close(fit.df - np.nansum(fit.leverage(padded)), count * fit.selection.share, 0.2)
     close(fit.sigma**2 * (512 - fit.df), ((values - rows[0]) ** 2).sum(), 1e-4)
-    assert (
-        abs(values - truth) < 2 * fit.se(padded)[:512]
-    ).mean() > 0.75  # they leave the knots' error out
+
+
+def test_bands_cover_most_of_the_truth():
+    """Coverage is a mean over draws: single ones range from 78% to 100%.
+
+    It is below 95% because the bands take the knots as given.
+    """
+    x, truth, rows = draws(KNOWN["heavisine"])
+    fits = (automatic(x, y) for y in rows)
+    assert np.mean([abs(values - truth) < 2 * fit.se(at)[:512] for fit, values, at in fits]) > 0.88
 
 
 @pytest.mark.parametrize("x", [[2.0], [0, 0, 1, 1], [0, 1, 3], range(7), np.linspace(0, 1, 300)])

@@ -11,7 +11,9 @@ X, Y, W = sample()
 def test_padding_keeps_values_dates_and_digits():
     rows = [[1, 2], [], np.ma.array([3.0, 4, 5], mask=[0, 1, 0]), pd.array([6, None], "Int64")]
     nan = np.nan
-    close(js.pad_curves(rows), [[1, 2, nan], [nan] * 3, [3, nan, 5], [6, nan, nan]], 0)
+    close(js.pad_curves(rows), [[1, 2, nan], [nan] * 3, [3, nan, 5], [6, nan, nan]], 0, nan=True)
+    ticks = np.arange(3).astype("datetime64[ps]")
+    assert (js.pad_curves([ticks[:1], ticks])[1] == ticks).all()
     times = pd.date_range("2024-03-01 00:00:00.000000001", periods=3, freq="7h", tz="Asia/Tokyo")
     padded = js.pad_curves([times[:1], times])
     assert (padded[1] == times.tz_convert(None).to_numpy()).all()

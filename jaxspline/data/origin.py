@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
 
+from jaxspline.data.arrays import Host, Values, cast, is_dated
+from jaxspline.data.dates import as_dates
 from jaxspline.support.arrays import frozen, out_of_reach, variation
-from jaxspline.support.host import Host, Values, as_dates, cast, is_dated
 from jaxspline.support.pytree import Pytree, static
 
 # Values this many times further from zero than from each other get an origin.
@@ -70,7 +71,7 @@ class Origin(Pytree):
         """An origin for each row of values, set by the entries `used`, and the offsets from it."""
         zeros = np.zeros(values.shape[:-1], dtype)
         origin = Origin(zeros, zeros, is_dated(values), zeros if periodic else None)
-        if not isinstance(values, Host) or (values.remainder is None and dtype == np.float64):
+        if not (isinstance(values, Host) and values.needs_origin(dtype)):
             return origin, cast(values, dtype)
         rounded = values.value if values.remainder is None else values.minus()
         with np.errstate(invalid="ignore", over="ignore"):
@@ -152,12 +153,12 @@ class Origin(Pytree):
             return self.add_to(offsets)
         high, low = self._host_parts(offsets)
         if self.dated:
-            return as_dates(high, low + np.asarray(offsets))
+            return as_dates(high, low + jax.device_get(offsets))
         return self.in_float64(offsets) if high.any() else jax.device_put(offsets)
 
     def in_float64(self, offsets: Any) -> NDArray[Any]:
         high, low = self._host_parts(offsets)
-        return high + (low + np.asarray(offsets))
+        return high + (low + jax.device_get(offsets))
 
     def shared_row(self, offsets: Any) -> NDArray[Any]:
         """The knots in float64, for a library that has one set for a whole batch."""
@@ -171,7 +172,8 @@ class Origin(Pytree):
 
     def _host_parts(self, offsets: Any) -> list[NDArray[Any]]:
         trailing = (..., *[None] * (offsets.ndim - np.ndim(self.high)))
-        return [np.asarray(part, np.float64)[trailing] for part in (self.high, self.low)]
+        parts = jax.device_get((self.high, self.low))
+        return [np.asarray(part, np.float64)[trailing] for part in parts]
 
 
 def _extremes(values: NDArray[Any], used: Any) -> tuple[Any, Any]:

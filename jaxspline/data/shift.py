@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxspline.support.host import ArrayLike, Host, as_dates, read
+from jaxspline.data.arrays import ArrayLike, Host, read
+from jaxspline.data.dates import as_dates
 from jaxspline.support.pytree import Pytree, static
 
 

@@ -22,6 +22,8 @@ FORMS = {
     "days": lambda steps: np.datetime64("1850-01-01") + steps,
     "time zone": lambda steps: pd.DatetimeIndex(START + steps, tz="UTC").tz_convert("Asia/Tokyo"),
     "durations": lambda steps: steps.astype("timedelta64[ms]"),
+    "picoseconds": lambda steps: (8 * 10**18 + 1000 * steps).astype("datetime64[ps]"),
+    "timestamps": lambda steps: [pd.Timestamp(START, tz="CET") + pd.Timedelta(n) for n in steps],
     "list": lambda steps: steps.tolist(),
 }
 FITTERS = {
@@ -105,6 +107,46 @@ def test_masked_entries_and_missing_values_are_absent():
         close(js.smoothing_spline(STEPS, y)(STEPS), expected(STEPS), 1e-6)
     dates = np.where(hidden, np.datetime64("NaT", "s"), START + STEPS)
     assert js.smoothing_spline(dates, Y).n == expected.n == (~hidden).sum()
+
+
+def test_masks_survive_in_lists_at_any_depth():
+    hidden = STEPS % 5 == 0
+    y, options = np.ma.array(Y - 9999 * hidden, mask=hidden), {"x": STEPS, "lam": 1e4}
+    expected = js.smoothing_spline(y=np.where(hidden, np.nan, Y), **options)(STEPS)
+    close(js.smoothing_spline(y=list(y), **options)(STEPS), expected, 1e-6)
+    nested = js.smoothing_spline(y=[(Y, y), (y, y)], **options)
+    assert nested.n.tolist() == [[60, 48], [48, 48]]
+    close(nested(STEPS)[0, 1], expected, 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["datetime64", "timedelta64"])
+@pytest.mark.parametrize(
+    ("unit", "days"),
+    [("W", 7), ("6h", 0.25), ("ns", 1 / 864e11), ("ps", 1 / 864e14), ("fs", 1 / 864e17)],
+)
+def test_every_resolution_counts_in_days(kind, unit, days):
+    times = np.array([-3, 2, "NaT"], f"{kind}[{unit}]")
+    close(js.Shift(times)(times), [0, 5 * days, np.nan], 1e-6, nan=True)
+
+
+def test_scalar_times_keep_their_nanoseconds():
+    for first in (pd.Timestamp(START), pd.Timestamp(START, tz="Japan"), pd.Timedelta(days=3)):
+        times = pd.Series(first + pd.to_timedelta([0, 100], "ns"))
+        line, at = js.interpolating_spline(times, [0, 100]), first + pd.Timedelta(37, "ns")
+        close(line(at), 37, 1e-5)
+        close(line([at, None, at.to_numpy()]), [37, np.nan, 37], 1e-5, nan=True)
+
+
+@pytest.mark.parametrize(
+    "options", [{"loss": "robust"}, {"loss": js.Asymmetric(0.5), "lam": 1e4}, {"family": "poisson"}]
+)
+def test_only_outliers_have_weight_zero(options):
+    y, weights = Y + 2, np.ones(60)
+    y[[3, 7]], weights[9] = (np.nan, 50), 0
+    fit = js.smoothing_spline(STEPS, y, weights=weights, **options)
+    assert np.flatnonzero(np.isnan(fit.weights)).tolist() == [3, 9]
+    assert np.flatnonzero(fit.weights == 0).tolist() == [7] * ("robust" in options.values())
+    close(fit.leverage(STEPS, fit.weights).sum(), fit.df, 1e-3)
 
 
 def test_float32_stays_float32_when_float64_is_on(float64):

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxspline.support.host import ArrayLike, Host, as_dates, read
+from jaxspline.data.arrays import ArrayLike, Host, as_numpy, read
+from jaxspline.data.dates import as_dates
 
 # Past this many entries, a batch that is nearly all padding is refused.
 LARGE, MOST_PADDING = 10**8, 50
@@ -66,9 +67,15 @@ def _column(values: ArrayLike, name: str) -> Any:
         raise ValueError(f"{name} must be one-dimensional, found shape {host.shape}.")
     if host.remainder is None:
         return host.value
+    given = as_numpy(values, name)
     if host.dated:
-        return as_dates(host.value, host.remainder)
-    return np.ma.asarray(values) if np.asarray(values).dtype.kind in "iu" else host.minus()
+        finer_than_nanoseconds = given.dtype in ("M8[ps]", "M8[fs]", "M8[as]")
+        return (
+            np.ma.filled(given, "NaT")
+            if finer_than_nanoseconds
+            else as_dates(host.value, host.remainder)
+        )
+    return np.ma.asarray(given) if given.dtype.kind in "iu" else host.minus()
 
 
 def _padded(values: Any, lengths: Any) -> Any:

@@ -1,0 +1,44 @@
+"""Which rows count. NaN anywhere in a row, or a weight of zero, marks it as absent."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspline.support.batching import Shape
+from jaxspline.support.status import Status, first_fault
+
+
+def by_row(columns: Sequence[Any], grid: Shape, xp: Any = jnp) -> list[Any]:
+    """Each column's entry in each row. On a grid the rows are all combinations of entries."""
+    return [own.ravel() for own in xp.meshgrid(*columns, indexing="ij")] if grid else list(columns)
+
+
+def along_axis(rows: Any, grid: Shape, column: int) -> Any:
+    """Whether each entry of a column stands in any of the rows that are true."""
+    if not grid:
+        return rows
+    others = tuple(axis - len(grid) for axis in range(len(grid)) if axis != column)
+    return rows.reshape(*rows.shape[:-1], *grid).any(axis=others)
+
+
+def usable_rows(
+    columns: Sequence[Any], y: Any, weights: Any, grid: Shape = (), xp: Any = jnp
+) -> Any:
+    """The rows that are neither absent nor at fault."""
+    conditions = [*by_row([xp.isfinite(x) for x in columns], grid, xp), xp.isfinite(y)]
+    conditions += [] if weights is None else [(weights > 0) & (weights < np.inf)]
+    return functools.reduce(xp.logical_and, xp.broadcast_arrays(*conditions))
+
+
+def row_faults(columns: Sequence[Array], y: Array, weights: Array | None) -> Array:
+    """The status of each row. An absent row is OK whatever else it holds."""
+    w = jnp.ones_like(y) if weights is None else weights
+    absent = functools.reduce(jnp.logical_or, map(jnp.isnan, (*columns, y, w)), w == 0)
+    fine = absent | usable_rows(columns, y, weights)
+    return first_fault(
+        (fine, Status.OK), (w < 0, Status.NEGATIVE_WEIGHT), (~fine, Status.INFINITE_DATA)
+    )

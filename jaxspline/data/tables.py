@@ -1,0 +1,110 @@
+"""Split a table into its columns. narwhals reads those of pandas, polars and pyarrow."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxspline.data.arrays import ArrayLike, Values, as_numpy, read
+from jaxspline.support.compiling import sends_constants
+
+Names = tuple[str, ...]
+
+
+class Table(NamedTuple):
+    """Columns that are not yet read, since what they are for decides how."""
+
+    columns: list[ArrayLike]
+    # None for an array, or for a table whose columns are merely numbered.
+    names: Names | None
+
+    def title(self, place: int) -> str:
+        """What messages call a column."""
+        return f"column {self.names[place] if self.names else place!r} of X"
+
+
+def split_table(X: ArrayLike) -> Table:
+    """The columns of a table, or those on the last axis of an array."""
+    if isinstance(X, Table):
+        return X
+    if type(X) is dict:  # JAX sorts its keys, so under jit the columns would change places
+        raise TypeError("X must be an array or a DataFrame. A dict's order is not kept.")
+    return _table(_named_columns(X) or list(enumerate(_array_columns(X))))
+
+
+def match_table(X: ArrayLike, names: Names | None, count: int) -> Table:
+    """The columns of a query, in a model's order: by name wherever both have names.
+
+    With names, the query may also be a dict or one row of a pandas table.
+    """
+    table = _table(list(X.items())) if names and hasattr(X, "items") else split_table(X)
+    if names and table.names:
+        table = Table([table.columns[place] for place in _places(names, table.names)], names)
+    if len(table.columns) != count:
+        raise ValueError(
+            f"X must have {count} columns on its last axis, found {len(table.columns)}."
+        )
+    return table
+
+
+def _table(columns: list[tuple[object, ArrayLike]]) -> Table:
+    if not columns:
+        raise ValueError("X must have its columns on the last axis, found none.")
+    keys = [key for key, _ in columns]
+    names = None if keys == list(range(len(keys))) else tuple(map(str, keys))
+    return Table([column for _, column in columns], names)
+
+
+def check_alike(columns: Sequence[Values]) -> None:
+    if len(shapes := {column.shape for column in columns}) > 1:
+        raise ValueError(f"the columns of X must have one shape, found {sorted(shapes)}.")
+
+
+def _places(wanted: Names, found: Names) -> list[int]:
+    """Repeats of a name are paired in order, and the last one found serves any that are left."""
+    places: dict[str, list[int]] = {}
+    for place, name in enumerate(found):
+        places.setdefault(name, []).append(place)
+    if not set(wanted) <= set(places):
+        raise ValueError(f"X has the columns {found}, but the fit had {wanted}.")
+    seen: Counter[str] = Counter()
+    chosen = []
+    for name in wanted:
+        chosen.append(places[name][min(seen[name], len(places[name]) - 1)])
+        seen[name] += 1
+    return chosen
+
+
+def _named_columns(X: ArrayLike) -> list[tuple[object, ArrayLike]] | None:
+    if isinstance(X, np.ndarray | jax.Array | list | tuple):
+        return None
+    if isinstance(X, OrderedDict):
+        return list(X.items())
+    import narwhals.stable.v2 as nw
+
+    try:
+        frame = nw.from_native(X, eager_only=True, pass_through=True)
+    except nw.exceptions.DuplicateError:  # narwhals cannot hold a repeated column
+        if nw.dependencies.is_pyarrow_table(X):
+            return list(zip(X.column_names, X.columns, strict=True))
+        return list(X.items())
+    if isinstance(frame, nw.DataFrame):
+        return [(column.name, column) for column in frame.iter_columns()]
+    if hasattr(type(X), "columns"):  # as an array it would lose its names and dates
+        raise TypeError(
+            f"X is a {type(X).__name__}. Make it a DataFrame of pandas or polars, or a pyarrow "
+            "Table."
+        )
+    return None
+
+
+@sends_constants
+def _array_columns(X: ArrayLike) -> list[ArrayLike]:
+    try:
+        values: Any = read(X, "X", dates=True)
+    except TypeError:  # text or dates beside numbers: each column is then of its own kind
+        values = np.array(X, object) if isinstance(X, list | tuple) else as_numpy(X, "X")
+    count = values.shape[-1] if values.shape else 0
+    return [jax.tree.map(lambda part, i=i: part[..., i], values) for i in range(count)]
