@@ -66,6 +66,11 @@ def close(actual, expected, tolerance, scale=0.0, *, nan=False):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * size, equal_nan=nan)
 
 
+def peak(values):
+    """The largest magnitude, in NumPy: JAX 0.10's `max` of a long array skips NaN."""
+    return np.abs(np.asarray(values, float)).max()
+
+
 def scipy_basis(knots, degree=3):
     t = np.pad(np.asarray(knots, float), degree, "edge")
     return BSpline(t, np.eye(len(t) - degree - 1), degree)

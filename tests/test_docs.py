@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxspline as js
-from tests.helpers import close
+from tests.helpers import close, peak
 
 ROOT = Path(__file__).parent.parent
 MODULES = [module.name for module in pkgutil.walk_packages(js.__path__, "jaxspline.")]
@@ -47,18 +47,25 @@ def test_code_blocks(page):
     for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
         exec(block, names)
     assert "js" in names
+    for fit in names.values():
+        if type(fit) is js.Fit and not fit.batch_shape and fit.ok:
+            levels = getattr(getattr(fit.spline, "basis", None), "levels", None)
+            assert 0 < peak(fit(fit.spline.knots if levels is None else levels)) < np.inf
 
 
 def test_the_motorcycle_example(tmp_path):
     names = runpy.run_path(str(ROOT / "examples/motorcycle.py"))
     assert names["tuned"].loss < names["history"].loss[0]
     assert names["resampled"].ok.sum() == 1000
+    assert np.std(names["fit"](names["x"]) - names["y"]) < 23  # the data's own is 48
     assert (tmp_path / "motorcycle.png").exists()
 
 
 def test_the_wage_example(tmp_path):
     names = runpy.run_path(str(ROOT / "examples/wage.py"))
     assert [round(float(fit.df)) for fit in names["fits"].values()][:4] == [5, 4, 7, 5]
+    close(names["error"], np.std(names["wage"][names["held_out"]]), 0.1)
+    assert names["error"] < np.std(names["wage"][names["held_out"]])
     assert (tmp_path / "wage.png").exists()
 
 

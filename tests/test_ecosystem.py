@@ -52,7 +52,8 @@ def test_the_criterion_is_least_at_the_mark(canvas):
 def test_the_other_pictures(canvas):
     lines = js.plot.basis(saved("natural_basis")).lines
     close(sum(line.get_ydata() for line in lines), np.ones(500), 1e-5)
-    assert len(js.plot.batch(saved("batch")).lines) == 1
+    (line,) = js.plot.batch(saved("batch")).lines
+    close(line.get_ydata(), saved("batch")(line.get_xdata())[saved("batch").ok][0], 1e-5)
     tuned = saved("tuned")
     close(js.plot.history(tuned)[0].lines[0].get_ydata(), tuned.history.loss, 0)
     assert [ax.get_xlabel() for ax in js.plot.terms(saved("additive"))] == ["a", "c", "d", "e"]

@@ -71,6 +71,7 @@ def check(name, seed):
         assert swings or (diverges and separated(x, y))
         return
     assert fit.n == used.sum()
+    assert np.isfinite(values).all()
     assert 1 - 1e-3 < fit.df < used.sum() + 1e-2
     residual, size = y - values, abs(y).max() + 1e-9
     if name in ("regression", "free knots"):  # between far clusters the exact curve swings wide

@@ -158,7 +158,8 @@ def test_many_terms_in_a_batch_cover_the_truth_and_a_failed_row_harms_nothing():
     assert "59 OK, 1 NO_DATA" in repr(fits)
     low, high = np.asarray(fits[1:].interval(x))
     assert 0.93 < np.mean((low < TRUTH) & (high > TRUTH)) < 0.985
-    assert fits.terms[0](X[:5, 0]).shape == (60, 5)
+    wave = np.sin(6 * X[:, 0])
+    close(fits.terms[0](X[:, 0])[1:].mean(axis=0), wave - wave.mean(), 0.07)
 
 
 def test_gradients_pass_through_the_choice_of_several_lam(float64):

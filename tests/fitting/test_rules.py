@@ -184,8 +184,9 @@ def test_new_values_do_not_recompile(fitter, compilations):
     use(X, Y, 0.1, KNOTS)
     compilations.clear()
     use(1.7e9 + np.sort(X), np.where(X < 0.2, np.nan, Y + 1e6), np.inf, 1.7e9 + KNOTS)
-    use(np.round(X, 1), -Y, 0, KNOTS**2)
+    values, *_ = use(np.round(X, 1), -Y, 0, KNOTS**2)
     assert not compilations
+    close(np.mean(np.asarray(values)), -Y.mean(), 1e-4, 1)
 
 
 @both

@@ -42,6 +42,7 @@ def test_any_form_of_x_gives_the_same_curve(form, fitter, pick):
         pytest.skip("knots are float64, which cannot tell these x apart")
     fit, at = FITTERS[fitter], np.arange(0, 400, 13)
     expected, actual = fit(STEPS * 1.0, Y), fit(FORMS[form](STEPS), Y)
+    close(expected(at), np.sin(at / 70), 0.2)
     close(actual(FORMS[form](at)), expected(at), pick(1e-7, 1e-4))
     close(actual.se(FORMS[form](at)), expected.se(at), pick(1e-7, 1e-3))
 
@@ -266,6 +267,7 @@ def test_padding_keeps_broadcasting_and_devices():
     assert js.smoothing_spline(STEPS, Y, lam=[1, 2]).spline.knots.shape == (2, 60)
     elsewhere = js.smoothing_spline(STEPS, jax.device_put(Y, device))
     assert elsewhere(STEPS).devices() == {device}
+    close(elsewhere(STEPS), fit(STEPS), 1e-6)
 
 
 def test_sizes_that_cannot_work_are_refused_at_once():

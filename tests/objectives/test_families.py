@@ -80,6 +80,7 @@ def test_hopeless_data_get_a_status_and_harm_nothing():
     names = ["OK", "NOT_CONVERGED", "NO_EVENTS", "BAD_COUNTS", "NO_DATA"]
     assert [js.Status(int(code)).name for code in fit.status] == names
     assert np.isnan(fit(AT)[1:]).all()
+    close(jax.nn.sigmoid(fit(X)[0]).mean(), good.mean(), 1e-4)
     assert np.isfinite(gradient)
     assert gradient != 0
 

@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 
 import jaxspline as js
 from benchmarks.adaptive import KNOWN, LATER, draws
-from tests.helpers import close, optimised
+from tests.helpers import close, optimised, peak
 
 HEAT = np.loadtxt(Path(__file__).parents[1] / "data/titanium.csv", delimiter=",", skiprows=1).T
 RECORDS = {3: 0.465139833, 4: 0.063985934, 5: 0.007652755, 6: 0.003353527}
@@ -61,10 +61,10 @@ def test_no_spikes_between_points_or_beside_a_stray_x():
     x, dense = np.linspace(0, 1, 49), np.linspace(0, 1, 5000)
     for noise in np.random.default_rng(0).normal(size=(30, 49)):
         y = np.sin(5 * x) + (x > 0.6) + 0.1 * noise
-        assert abs(js.free_knot_spline(x, y, n_interior=5)(dense)).max() < 4
+        assert 1 < peak(js.free_knot_spline(x, y, n_interior=5)(dense)) < 4
     x[-1] = 100
-    assert abs(js.free_knot_spline(x, y, n_interior=5)(100 * dense)).max() < 20
-    assert abs(automatic(x, y)[0](100 * dense)).max() < 20
+    assert 1 < peak(js.free_knot_spline(x, y, n_interior=5)(100 * dense)) < 20
+    assert 1 < peak(automatic(x, y)[0](100 * dense)) < 20
 
 
 def test_yield_curves_share_the_best_knot(float64):
