@@ -4,7 +4,6 @@ Each function draws on `ax` if it is given, or else on a new figure, and returns
 """
 
 import math
-from collections import OrderedDict
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -15,7 +14,7 @@ import jaxspline as js
 from jaxspline.bases.lookups import by_term
 from jaxspline.data.arrays import ArrayLike, Host, read
 from jaxspline.data.dates import as_dates
-from jaxspline.data.tables import match_table
+from jaxspline.data.tables import Table, match_table
 from jaxspline.support.checks import one_of
 
 POINTS = 500
@@ -182,7 +181,8 @@ def terms(
             levels = np.asarray(bases[0].levels)
             value, high = np.asarray(term(levels)), np.asarray(term.interval(levels, level)[1])
             ax.errorbar(range(len(levels)), value, high - value, fmt="o")
-            ticks = bases[0].labels or [f"{own:g}" for own in levels]
+            labels_of_levels = bases[0].labels or (str(own).removesuffix(".0") for own in levels)
+            ticks = list(map(str, labels_of_levels))
             slanted = {"rotation": 30, "ha": "right"} if sum(map(len, ticks)) > 30 else {}
             ax.set_xticks(range(len(levels)), ticks, parse_math=False, **slanted)
         else:
@@ -197,9 +197,8 @@ def terms(
 def _map(term: js.Fit, ax: Any, bases: Any) -> None:
     across = [_across(axis, 60) for axis in bases]
     grids = np.meshgrid(*across[:2], *(at[30:31] for at in across[2:]))
-    values = np.asarray(term(OrderedDict(enumerate(grid.ravel() for grid in grids)))).reshape(
-        60, 60
-    )
+    points = Table([grid.ravel() for grid in grids], None)
+    values = np.asarray(term(points)).reshape(60, 60)
     limit = np.nanmax(abs(values))
     mesh = ax.pcolormesh(
         *across[:2], values, cmap="RdBu_r", vmin=-limit, vmax=limit, shading="gouraud"

@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, RegressorMixin, Tr
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxspline as js
-from jaxspline.additive.terms import read_terms
+from jaxspline.additive.terms import parse_bases
 from jaxspline.bases.lookups import by_term
 from jaxspline.bases.unpenalized import Line
 from jaxspline.data.arrays import ArrayLike
@@ -82,7 +82,7 @@ class SplineRegressor(RegressorMixin, BaseEstimator):
             return np.array(self.fit_.mean(X if isinstance(self.fit_, js.AdditiveFit) else X[:, 0]))
 
     def _terms(self, X: np.ndarray) -> list[Any]:
-        asked, groups = read_terms(self.bases, X.shape[1])
+        asked, groups = parse_bases(self.bases, X.shape[1])
         columns = by_term(groups, list(zip(asked, X.T, strict=True)))
         return [
             tuple(item for item, _ in term)

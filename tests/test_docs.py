@@ -48,7 +48,8 @@ def test_code_blocks(page):
         exec(block, names)
     assert "js" in names
     for fit in names.values():
-        if type(fit) is js.Fit and not fit.batch_shape and fit.ok:
+        assert not isinstance(fit, js.Fit) or fit.ok.any()
+        if type(fit) is js.Fit and not fit.batch_shape:
             levels = getattr(getattr(fit.spline, "basis", None), "levels", None)
             assert 0 < peak(fit(fit.spline.knots if levels is None else levels)) < np.inf
 

@@ -69,6 +69,12 @@ def test_released_files_open_and_are_saved_again_unchanged(path, tmp_path):
         assert_identical(js.load(tmp_path / "copy"), saved)
 
 
+def test_format_1_keeps_the_statistics_of_a_robust_fit():
+    saved = js.load(SAVED / "format1_robust_on_dates.npz")
+    assert set(saved["statistics"]) == {"n", "sigma", "gcv", "reml", "weights"}
+    assert np.flatnonzero(saved["item"].weights == 0).tolist() == [4, 7]  # absent, and an outlier
+
+
 def test_every_kind_is_documented_and_has_a_released_file():
     text = json.dumps(manifest(SAVED / f"format{files.VERSION}_every_kind.npz"))
     page = (SAVED.parents[2] / "docs" / "format.md").read_text(encoding="utf-8")

@@ -63,8 +63,9 @@ def _split(fit: AdditiveFit) -> tuple[Array, tuple[Fit, ...]]:
             by_term(basis._term_sizes(), part) for part in (surface.working, shares, root, means)
         ]
         terms: list[Fit] = []
-        for axes, log_lam, df, coef, share, root, means in zip(
+        for axes, names, log_lam, df, coef, share, root, means in zip(
             by_term(basis.groups, basis.axes),
+            by_term(basis.groups, basis.names or ()),
             by_term(basis.groups, fit.log_lam),
             term_df,
             *blocks,
@@ -78,7 +79,9 @@ def _split(fit: AdditiveFit) -> tuple[Array, tuple[Fit, ...]]:
             else:
                 level = Origin.zero((), df.dtype)
                 own["spline"] = Surface._assemble(
-                    basis=TensorBasis(*axes), working=coef, level=level
+                    basis=TensorBasis._of(axes, [len(axes)], names or None),
+                    working=coef,
+                    level=level,
                 )
                 own["posterior"] = TermPosterior(root, df[None], means)
             terms.append((Fit if len(axes) == 1 else AdditiveFit)._assemble(**own))

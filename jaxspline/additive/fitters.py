@@ -127,7 +127,7 @@ def _one_term(basis: TensorBasis | None, count: int) -> Any:
 
 
 def _observe(terms: Terms, y: ArrayLike, weights: ArrayLike | None) -> Observations:
-    x, y = terms.values(), read(y, "y")
+    x, y = terms.numbered_columns(), read(y, "y")
     if not x[0].shape:
         raise ValueError(
             f"X must have shape (n, p), found ({len(x)},). For one column, give X[:, None]."
@@ -156,8 +156,8 @@ def _fit(
     terms, observations = terms.with_levels(observations)
     if not observations.on_grid:
         observations = padded(observations, terms.asked, smoothness, least=LEAST_LENGTH)
-    level = objective.level_of_y if objective else "used"
-    basis, data = terms.placed(observations, dtype, measure, level)
+    centring = objective.centring if objective else "used"
+    basis, data = terms.placed(observations, dtype, measure, centring)
     if basis.size > MAX_SIZE:
         raise ValueError(
             f"the terms have {basis.size} functions in all, and a fit takes at most {MAX_SIZE}, "

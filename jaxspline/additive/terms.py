@@ -12,7 +12,7 @@ from jaxspline.bases.tensor import AdditiveBasis, TensorBasis
 from jaxspline.bases.unpenalized import Categorical, Line
 from jaxspline.data.arrays import Values, read
 from jaxspline.data.factors import Factor, is_factor, read_factor
-from jaxspline.data.observations import Level, Observations
+from jaxspline.data.observations import Centring, Observations
 from jaxspline.data.origin import Origin
 from jaxspline.data.sample import Data
 from jaxspline.data.tables import Table
@@ -32,12 +32,13 @@ class Terms(NamedTuple):
     asked: list[Any]
     # The number of columns in each term.
     groups: list[int]
-    # Its columns are read: as numbers, or as a `Factor` whose levels are yet to be chosen.
     table: Table
+    # Each column as numbers, or as a `Factor` whose levels are yet to be chosen.
+    columns: list[Values | Factor]
 
     @staticmethod
     def read(bases: Any, table: Table) -> "Terms":
-        asked, groups = read_terms(bases, len(table.columns))
+        asked, groups = parse_bases(bases, len(table.columns))
         alone = np.repeat(groups, groups) == 1
         columns: list[Values | Factor] = []
         for place, (item, column) in enumerate(zip(asked, table.columns, strict=True)):
@@ -52,30 +53,30 @@ class Terms(NamedTuple):
                 columns.append(read_factor(column, title))
             else:
                 columns.append(read(column, title, dates=True))
-        return Terms(asked, groups, Table(columns, table.names))
+        return Terms(asked, groups, table, columns)
 
-    def values(self) -> list[Values]:
+    def numbered_columns(self) -> list[Values]:
         """The columns as numbers, with a factor's levels numbered in order."""
         return [
-            own.recoded(np.arange(len(own.levels))) if isinstance(own, Factor) else own
-            for own in self.table.columns
+            own.recoded(range(len(own.levels))) if isinstance(own, Factor) else own
+            for own in self.columns
         ]
 
     def with_levels(self, observations: Observations) -> tuple["Terms", Observations]:
         """Give each factor a basis of the levels that some row in use has."""
         asked, columns = list(self.asked), list(observations.columns)
-        for place, factor in enumerate(self.table.columns):
+        for place, factor in enumerate(self.columns):
             if isinstance(factor, Factor):
                 title = self.table.title(place)
                 codes = factor.codes[(factor.codes >= 0) & observations.used(place)]
-                levels = factor.levels[np.unique(codes)]
+                levels = [factor.levels[code] for code in np.unique(codes)]
                 _check_levels(len(levels), len(codes), title, by_default=asked[place] is None)
                 asked[place] = Categorical(levels)
                 columns[place] = factor.recoded(asked[place]._numbers_of(factor.levels, title))
         return self._replace(asked=asked), dataclasses.replace(observations, columns=tuple(columns))
 
     def placed(
-        self, observations: Observations, dtype: np.dtype, penalty: Penalty, level: Level
+        self, observations: Observations, dtype: np.dtype, penalty: Penalty, centring: Centring
     ) -> tuple[AdditiveBasis, Data]:
         """The model's basis, with default knots among the rows in use, and the data against it."""
         origins, columns, placements = [], [], []
@@ -93,14 +94,14 @@ class Terms(NamedTuple):
             origins.append(origin)
             columns.append(x)
             placements.append(placement)
-        data = observations.to_data(columns, dtype, level)
+        data = observations.to_data(columns, dtype, centring)
         knots = place_knots(data, placements) if any(placements) else placements
         axes = [_axis(*own, penalty) for own in zip(self.asked, origins, knots, strict=True)]
         kind = TensorBasis if len(self.groups) == 1 else AdditiveBasis
         return kind._of(axes, self.groups, self.table.names), data
 
 
-def read_terms(bases: Any, count: int) -> tuple[list[Any], list[int]]:
+def parse_bases(bases: Any, count: int) -> tuple[list[Any], list[int]]:
     """What was asked for each column, and the number of columns in each term."""
     if not isinstance(bases, Sequence) or isinstance(bases, str):
         bases = [bases] * (1 if isinstance(bases, TensorBasis) else count)

@@ -16,7 +16,7 @@ from jaxspline.bases.spline import check_basis
 from jaxspline.data.arrays import ArrayLike, precision
 from jaxspline.data.lengths import at_round_length
 from jaxspline.data.origin import Points
-from jaxspline.data.tables import check_alike, match_table
+from jaxspline.data.tables import broadcast_scalars, match_table
 from jaxspline.support.arrays import common_precision, nan_unless
 from jaxspline.support.batching import (
     Shape,
@@ -98,7 +98,7 @@ class AdditiveBasis(Batched):
         columns = [
             axis._read(*own) for axis, *own in zip(self.axes, table.columns, titles, strict=True)
         ]
-        check_alike(columns)
+        columns = broadcast_scalars(columns)
         query_batch(self.batch_shape if batch is None else batch, columns[0].shape, "a column of X")
         dtype = precision(*columns, *(axis.offsets for axis in self.axes), *others)
         each = zip(self.axes, columns, titles, strict=True)

@@ -1,15 +1,16 @@
 """The terms of an additive model that take no penalty: a line and a factor."""
 
-import re
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxspline.bases.bspline import BSplineBasis
-from jaxspline.data.arrays import ArrayLike, Host, Values, read
-from jaxspline.data.factors import is_number, label, read_factor
+from jaxspline.data.arrays import ArrayLike, Values, cast, precision, read
+from jaxspline.data.factors import Level, read_factor
+from jaxspline.data.origin import Origin
+from jaxspline.support.arrays import is_traced
 from jaxspline.support.checks import whole_number
 from jaxspline.support.pytree import static
 
@@ -38,32 +39,31 @@ class Categorical(BSplineBasis):
     [[0.0, 1.0]]
     """
 
-    # Levels that are not numbers of the working precision, as text. The knots are their positions.
-    labels: tuple[str, ...] | None = static(default=None)
+    # The levels, if they are text or need more digits than the knots have. The knots are then
+    # their positions.
+    labels: tuple[Level, ...] | None = static(default=None)
 
     def __init__(self, levels: ArrayLike) -> None:
-        if np.isscalar(levels):
+        if not np.ndim(levels):
             levels = np.arange(whole_number(levels, "levels, if not a list,", 1))
         factor = read_factor(levels, "levels")
-        if not factor.levels.size:
+        if not factor.levels:
             raise ValueError("levels has no values: all of them are missing.")
-        if not (all(map(is_number, factor.levels)) and self._start_at(np.sort(factor.levels))):
-            as_given = factor.levels[list(dict.fromkeys(factor.codes[factor.codes >= 0]))]
-            self._set(labels=tuple(dict.fromkeys(map(label, as_given))))
-            self._start_at(np.arange(len(self.levels)))
-
-    def _start_at(self, levels: NDArray[Any]) -> bool:
-        """Put a knot at each of these numbers, and say whether rounding leaves them apart."""
-        values = np.asarray(levels, np.float64)
-        if not abs(values).max() < 2**53:
-            return False
-        self._start(Host(np.append(values, values[-1] + (np.ptp(values) or 1))), 0, "nan")
-        return np.spacing(abs(self.offsets).max()) <= np.diff(values).min(initial=1)
+        if any(isinstance(level, str) for level in factor.levels):
+            as_given = dict.fromkeys(factor.codes[factor.codes >= 0].tolist())
+            self._set(labels=tuple(factor.levels[code] for code in as_given))
+        elif not _stay_apart(sorted(factor.levels)):
+            self._set(labels=tuple(sorted(factor.levels)))
+        # There is no origin, so that a level is rounded in the same way wherever it comes from.
+        knots = _steps(sorted(self._numbers_of(factor.levels, "levels")))
+        self._set(offsets=knots, origin=Origin.zero((), knots.dtype), degree=0, extrapolate="nan")
 
     @property
     def levels(self) -> Any:
         """The levels, in the order of the coefficients."""
-        return self.knots[..., :-1] if self.labels is None else np.array(self.labels)
+        if self.labels is None:
+            return self.knots[..., :-1]
+        return np.array(self.labels, object if len(set(map(type, self.labels))) > 1 else None)
 
     @property
     def _takes_penalty(self) -> bool:
@@ -76,32 +76,37 @@ class Categorical(BSplineBasis):
     def _read(self, x: ArrayLike, name: str) -> Values:
         if self.labels is None:
             return read(x, name)
-        if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
-            factor = read_factor(x, name)
-            return factor.recoded(self._numbers_of(factor.levels, name))
-        if self._spells_numbers:
+        if is_traced(x):
             raise TypeError(
-                f"{name} is a JAX array, which could mean the levels {self._describe()} or their "
-                "positions. Give it as NumPy values or as a table."
+                f"{name} is traced, so it cannot hold the levels {self._describe()}. Close over "
+                "the column, or fit with levels numbered 0, 1, 2, ..."
             )
-        return read(x, name)
+        factor = read_factor(x, name)
+        return factor.recoded(self._numbers_of(factor.levels, name))
 
-    def _numbers_of(self, levels: NDArray[Any], name: str) -> NDArray[np.float64]:
+    def _numbers_of(self, levels: Sequence[Level], name: str) -> Sequence[Level]:
         """Where these levels lie among the knots. A label that is not ours lies outside them."""
         if self.labels is None:
-            return np.asarray(levels, np.float64)
-        if levels.size and all(map(is_number, levels)) and not self._spells_numbers:
-            raise TypeError(
-                f"{name} holds numbers, but its levels are text: {self._describe()}. Give the text."
-            )
-        positions = {own: position for position, own in enumerate(self.labels)}
-        return np.array([positions.get(label(level), -1) for level in levels], np.float64)
-
-    @property
-    def _spells_numbers(self) -> bool:
-        return any(re.fullmatch(r"-?[\d.]+(e[-+]\d+)?", own) for own in self.labels or ())
+            return levels
+        found, own = ({isinstance(level, str) for level in part} for part in (levels, self.labels))
+        if found and not found & own:
+            raise TypeError(f"{name} holds {levels[0]!r}, but its levels are {self._describe()}.")
+        positions = {level: position for position, level in enumerate(self.labels)}
+        return [positions.get(level, -1) for level in levels]
 
     def _describe(self) -> str:
         if self.labels is None:
             return f"{self.size} levels"
         return ", ".join([*map(repr, self.labels[:5]), *["..."] * (self.size > 5)])
+
+
+def _steps(levels: Sequence[Level]) -> NDArray[Any]:
+    """Knots at these rising numbers and one more to end the last step, in the working precision."""
+    values = np.array(levels, np.float64)
+    return cast(np.append(values, values[-1] + (np.ptp(values) or 1)), precision())
+
+
+def _stay_apart(levels: Sequence[Level]) -> bool:
+    """Whether rounding leaves these numbers distinct from each other and from other integers."""
+    knots = _steps(levels)
+    return bool(np.spacing(abs(knots).max()) <= np.diff(knots).min(initial=1))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import decimal
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -53,6 +54,8 @@ class Host:
 
 
 Values = Host | Array
+# These need no narwhals, which is imported only for the others so that nobody else waits for it.
+_PLAIN = np.ndarray | np.generic | Array | Host | list | tuple | int | float
 
 
 def read(values: ArrayLike, name: str, *, dates: bool = False) -> Values:
@@ -72,9 +75,9 @@ def read(values: ArrayLike, name: str, *, dates: bool = False) -> Values:
 
 def as_series(values: ArrayLike) -> "Series[Any] | None":
     """A column of pandas, polars or pyarrow, or None for anything else."""
-    if isinstance(values, np.ndarray | np.generic | Array | Host | list | tuple | int | float):
+    if isinstance(values, _PLAIN):
         return None
-    import narwhals.stable.v2 as nw  # only now, so that users of plain arrays do not wait for it
+    import narwhals.stable.v2 as nw
 
     series = nw.from_native(values, series_only=True, pass_through=True)
     return series if isinstance(series, nw.Series) else None
@@ -100,7 +103,30 @@ def as_numpy(values: ArrayLike, name: str) -> NDArray[Any]:
         raise ValueError(
             f"{name} is ragged. Pad the shorter rows with NaN, which marks a point as absent."
         ) from None
+    if _was_rounded(values, array):
+        return np.array(values.tolist() if hasattr(values, "tolist") else values, object)
+    if array.ndim == 2 and array.dtype.kind in "iuf" and _is_table_with_times(values):
+        raise TypeError(f"{name} holds both dates and plain numbers. Use one kind.")
     return array if isinstance(array, np.ma.MaskedArray) else np.asarray(array)
+
+
+def _was_rounded(values: ArrayLike, array: NDArray[Any]) -> bool:
+    """Whether NumPy may have lost digits in finding one dtype for all these items."""
+    if isinstance(values, np.ndarray | np.generic | Array) or array.ndim != 1:
+        return False
+    if array.dtype.kind == "M" and isinstance(values, list | tuple):  # far dates overflow in ns
+        return len({item.dtype for item in values}) > 1
+    return array.dtype == np.float64 and bool((abs(array) >= 2**53).any())  # integers beside NaN
+
+
+def _is_table_with_times(values: ArrayLike) -> bool:
+    """Beside numbers, polars would give NumPy the raw ticks of such columns."""
+    if isinstance(values, _PLAIN):
+        return False
+    import narwhals.stable.v2 as nw
+
+    is_polars = nw.dependencies.is_polars_dataframe(values)
+    return is_polars and any(own.is_temporal() for own in nw.from_native(values).schema.dtypes())
 
 
 def _holds_masks(values: ArrayLike) -> bool:
@@ -180,7 +206,9 @@ def is_missing(item: Any) -> bool:
 
 
 def as_scalar(item: Any) -> Any:
-    """A date or a duration in NumPy's own type and in UTC, and anything else as it is."""
+    """A date, a duration or a decimal in a type that NumPy knows, with times in UTC."""
+    if isinstance(item, decimal.Decimal):
+        return int(item) if item.is_finite() and item == int(item) else float(item)
     if not isinstance(item, datetime.date | datetime.timedelta):
         return item
     if hasattr(item, "to_numpy"):  # pandas's have nanoseconds, which `datetime` cannot show

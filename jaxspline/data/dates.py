@@ -18,7 +18,8 @@ def as_days(times: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float6
     ticks = times.astype(f"{times.dtype.kind}8[{unit}]", copy=False).astype(np.int64)
     # The first term counts parts of a day that are a power of two, so it is exact.
     parts = _PER_DAY[unit] & -_PER_DAY[unit]
-    whole, rest = np.divmod(ticks, _PER_DAY[unit] // parts)
+    rest = np.fmod(ticks, _PER_DAY[unit] // parts)  # with the sign of ticks, so nothing cancels
+    whole = (ticks - rest) // (_PER_DAY[unit] // parts)
     missing = np.isnat(times)
     first, second = whole / parts, rest / float(_PER_DAY[unit])
     return np.where(missing, np.nan, first), np.where(missing, np.nan, second)

@@ -1,6 +1,7 @@
 """Columns of categories: text, booleans, and whatever a table has marked as categorical."""
 
 import numbers
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,25 +9,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxspline.data.arrays import ArrayLike, Host, as_numpy, as_scalar, as_series, is_missing
-from jaxspline.data.dates import as_dates
+from jaxspline.data.dates import as_dates, as_days
+
+# What a level is, whatever type or library held it. Durations count in days, and dates are text.
+Level = int | float | str
 
 
 class Factor(NamedTuple):
-    """A column as its distinct values, and the position of each entry among them."""
+    """A column as its distinct levels, and the position of each entry among them."""
 
     # In the order that the table declared, or else sorted.
-    levels: NDArray[Any]
+    levels: list[Level]
     # -1 where the entry is missing.
     codes: NDArray[np.intp]
 
-    def recoded(self, values: NDArray[Any]) -> Host:
+    def recoded(self, values: Sequence[Level]) -> Host:
         """The column with one of these numbers for each level, and NaN where it is missing."""
-        return Host(np.asarray(np.append(values, np.nan)[self.codes]))
+        return Host(np.asarray(np.array([*values, np.nan], np.float64)[self.codes]))
 
 
 def is_factor(values: ArrayLike) -> bool:
     """Whether a column holds categories by its very type."""
-    if isinstance(values, Host | jax.Array):
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)) or isinstance(
+        values, Host
+    ):
         return False
     if (series := as_series(values)) is not None:
         import narwhals.stable.v2 as nw
@@ -42,55 +48,52 @@ def is_factor(values: ArrayLike) -> bool:
 
 def read_factor(values: ArrayLike, name: str) -> Factor:
     """Any column as categories."""
-    array = _items(values) if isinstance(values, Host) else as_numpy(values, name)
+    array = _entries(values) if isinstance(values, Host) else as_numpy(values, name)
+    present = ~np.ma.getmaskarray(array)
     if isinstance(values, list | tuple) and array.dtype.kind == "U":
-        array = np.array(values, object)  # or else NumPy would make text of a NaN
-    present, codes = ~np.ma.getmaskarray(array), np.full(array.shape, -1)
-    entries = np.ma.getdata(array)[present]
-    if entries.dtype.kind in "OUT":
-        items = entries.tolist()
-        levels = np.array(sorted({i for i in set(items) if not is_missing(i)}, key=_rank), object)
-        positions = {item: position for position, item in enumerate(levels)}
-        codes[present] = [positions.get(item, -1) for item in items]
-    else:
-        known = entries == entries  # false of NaN and NaT
-        levels = np.unique(entries[known])
-        codes[present] = np.where(known, np.searchsorted(levels, entries), -1)
-    return _in_declared_order(Factor(levels, codes), values)
+        array = np.array(values, object)  # NumPy made text of any NaN or number beside the text
+    distinct, inverse = _distinct(np.ma.getdata(array)[present])
+    found = [None if is_missing(item) else _level(item) for item in distinct]
+    if np.inf in found or -np.inf in found:
+        raise ValueError(f"{name} holds an infinite value. Mark a missing level with NaN.")
+    declared = getattr(getattr(as_series(values), "dtype", None), "categories", ())
+    ranks = {_level(item): rank for rank, item in enumerate(declared)}
+    levels = sorted(
+        {level for level in found if level is not None},
+        key=lambda level: (ranks.get(level, 0), isinstance(level, str), level),
+    )
+    positions: dict[Level | None, int] = {level: place for place, level in enumerate(levels)}
+    codes = np.full(array.shape, -1)
+    codes[present] = np.array([positions.get(level, -1) for level in found], int)[inverse]
+    return Factor(levels, codes)
 
 
-def label(level: Any) -> str:
-    """A level as text, which is the same whatever type or library held it."""
-    level = as_scalar(level)
-    if isinstance(level, np.datetime64):
-        return str(np.datetime_as_string(level, "auto"))
-    whole = is_number(level) and float(level).is_integer()
-    return str(int(level) if whole else level)
+def _distinct(entries: NDArray[Any]) -> tuple[Iterable[Any], Any]:
+    """The distinct entries, and the position of each entry among them."""
+    if entries.dtype.kind != "O":
+        distinct = np.unique(entries)
+        return distinct, np.searchsorted(distinct, entries)
+    positions: dict[Any, int] = {}  # objects need not be sortable
+    return positions, [positions.setdefault(item, len(positions)) for item in entries.tolist()]
 
 
-def is_number(level: object) -> bool:
-    return isinstance(level, numbers.Real | np.bool_) and not isinstance(level, np.timedelta64)
+def _level(item: Any) -> Level:
+    item = as_scalar(item)
+    if isinstance(item, np.datetime64):
+        return str(np.datetime_as_string(item, "auto"))
+    if isinstance(item, np.timedelta64):
+        item = float(sum(as_days(np.asarray(item))))
+    if hasattr(item, "closed_left"):  # pandas turns an interval's ends into floats at times
+        return f"{str(item)[0]}{_level(item.left)}, {_level(item.right)}{str(item)[-1]}"
+    if not isinstance(item, numbers.Real | np.bool_):
+        return str(item)
+    return int(item) if float(item).is_integer() else float(item)  # type: ignore[arg-type]
 
 
-def _rank(level: Any) -> tuple[bool, Any]:
-    """Numbers sort by size, and before anything else."""
-    return (False, level) if is_number(level) else (True, label(level))
-
-
-def _items(host: Host) -> NDArray[Any]:
+def _entries(host: Host) -> NDArray[Any]:
     """A column of an array that was read as numbers, with every digit."""
     if host.dated:
         return as_dates(host.value, host.remainder)
-    if host.remainder is None or not np.all(np.nan_to_num(host.remainder) % 1 == 0):
+    if host.remainder is None or ((parts := np.nan_to_num([host.value, host.remainder])) % 1).any():
         return host.minus()
-    parts = (np.nan_to_num(part).astype(np.int64) for part in (host.value, host.remainder))
-    return np.ma.array(sum(parts), mask=np.isnan(host.value))
-
-
-def _in_declared_order(factor: Factor, values: ArrayLike) -> Factor:
-    declared = getattr(getattr(as_series(values), "dtype", None), "categories", None)
-    if declared is None:
-        return factor
-    ranks = {label(level): rank for rank, level in enumerate(declared)}
-    order = np.argsort([ranks[label(level)] for level in factor.levels])
-    return Factor(factor.levels[order], np.append(np.argsort(order), -1)[factor.codes])
+    return np.ma.array(parts.astype(np.int64).sum(axis=0), mask=np.isnan(host.value))

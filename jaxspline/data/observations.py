@@ -25,7 +25,7 @@ from jaxspline.support.batching import Shape, batch_shape
 from jaxspline.support.pytree import static
 
 # What sets the origin of y: the rows in use, only the typical ones among them, or nothing.
-Level = Literal["used", "typical", "zero"]
+Centring = Literal["used", "typical", "zero"]
 
 
 @jax.tree_util.register_dataclass
@@ -138,12 +138,12 @@ class Observations:
         return origin, Points((offsets,), True)
 
     def with_own_origin(
-        self, *, level: Level = "used", periodic: bool = False
+        self, *, centring: Centring = "used", periodic: bool = False
     ) -> tuple[Origin, Data]:
         """For one column, where each curve is to have its own knots."""
         dtype = self.precision()
         origin, x = self.own_origin(0, dtype, periodic=periodic)
-        return origin, self.to_data([x], dtype, level)
+        return origin, self.to_data([x], dtype, centring)
 
     def with_one_origin(self) -> tuple[Origin, Data]:
         """For one column, where the curves are to share their knots."""
@@ -155,7 +155,9 @@ class Observations:
         origin = jax.tree.map(flat, self).own_origin(0, dtype)[0]
         return origin, self.to_data([origin.locate(self.x, dtype)], dtype)
 
-    def to_data(self, columns: Sequence[Points], dtype: np.dtype, level: Level = "used") -> Data:
+    def to_data(
+        self, columns: Sequence[Points], dtype: np.dtype, centring: Centring = "used"
+    ) -> Data:
         """With the columns as placed against their knots, and y less its own origin."""
         for name, values in (("y", self.y), ("weights", self.weights)):
             if isinstance(values, Host) and values.value.itemsize > dtype.itemsize:
@@ -164,10 +166,10 @@ class Observations:
                     raise ValueError(
                         f"{name} is at most {size:.2g}, too small for float32. Rescale it."
                     )
-        if level == "zero":
+        if centring == "zero":
             origin, y = Origin.zero(self.y.shape[:-1], dtype), cast(self.y, dtype)
         else:
-            origin, y = self._split(None, dtype, level == "typical" or not self._seen)
+            origin, y = self._split(None, dtype, centring == "typical" or not self._seen)
         weights = None if self.weights is None else cast(self.weights, dtype)
         return Data(tuple(columns), y, origin, weights, self.grid)
 

@@ -10,6 +10,8 @@ from jaxspline.data.dates import as_dates
 
 # Past this many entries, a batch that is nearly all padding is refused.
 LARGE, MOST_PADDING = 10**8, 50
+# The resolutions that dates come back in, coarsest first.
+_UNITS = [np.dtype(f"datetime64[{unit}]") for unit in ("us", "ns", "ps", "fs", "as")]
 
 
 def pad_curves(rows: Iterable[ArrayLike]) -> Any:
@@ -27,7 +29,7 @@ def pad_curves(rows: Iterable[ArrayLike]) -> Any:
     if len({column.dtype.kind == "M" for column in filled}) > 1:
         raise TypeError("rows holds both dates and plain numbers. Use one kind.")
     if filled[0].dtype.kind == "M":  # in the coarsest unit, which reaches furthest
-        unit = min((column.dtype for column in filled), key=lambda unit: unit != "datetime64[us]")
+        unit = min((column.dtype for column in filled), key=_UNITS.index)
         filled = [column.astype(unit) for column in filled]
     masked = any(isinstance(column, np.ma.MaskedArray) for column in filled)
     values = (np.ma.concatenate if masked else np.concatenate)(filled)
@@ -69,7 +71,7 @@ def _column(values: ArrayLike, name: str) -> Any:
         return host.value
     given = as_numpy(values, name)
     if host.dated:
-        finer_than_nanoseconds = given.dtype in ("M8[ps]", "M8[fs]", "M8[as]")
+        finer_than_nanoseconds = given.dtype in _UNITS[2:]
         return (
             np.ma.filled(given, "NaT")
             if finer_than_nanoseconds

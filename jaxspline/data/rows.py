@@ -34,11 +34,11 @@ def usable_rows(
     return functools.reduce(xp.logical_and, xp.broadcast_arrays(*conditions))
 
 
-def row_faults(columns: Sequence[Array], y: Array, weights: Array | None) -> Array:
+def row_faults(columns: Sequence[Array], y: Array, weights: Array | None, usable: Array) -> Array:
     """The status of each row. An absent row is OK whatever else it holds."""
     w = jnp.ones_like(y) if weights is None else weights
     absent = functools.reduce(jnp.logical_or, map(jnp.isnan, (*columns, y, w)), w == 0)
-    fine = absent | usable_rows(columns, y, weights)
+    fine = absent | usable
     return first_fault(
         (fine, Status.OK), (w < 0, Status.NEGATIVE_WEIGHT), (~fine, Status.INFINITE_DATA)
     )

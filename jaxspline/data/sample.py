@@ -15,6 +15,9 @@ from jaxspline.support.devices import Argument
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status, first_fault
 
+# The least and the greatest value of a column.
+Range = tuple[Array, Array]
+
 
 class Data(Pytree):
     """The observations in the working precision, with y measured from `level`."""
@@ -57,9 +60,29 @@ class Units(NamedTuple):
     y_scale: Array
     weight_scale: Array
 
+    @staticmethod
+    def of(origin: Origin, y_range: Range, heaviest: Array, levelled: bool) -> "Units":
+        least, greatest = y_range
+        centre = far_offset(least, greatest) if levelled else jnp.zeros_like(least)
+        y_scale = binade(jnp.maximum(greatest - centre, centre - least))
+        return Units(origin, centre, y_scale, binade(heaviest))
+
+    def scaled(self, used: Array, y: Array, weights: Array | None) -> tuple[Array, Array]:
+        """y and the weights in these units, and zero in the other rows."""
+        y = jnp.where(used, y - self.centre, 0) * (1 / self.y_scale)
+        return y, used if weights is None else jnp.where(used, weights, 0) * (1 / self.weight_scale)
+
     @property
     def level(self) -> Origin:
         return self.origin._replace(high=self.origin.high + self.centre)
+
+
+class Given(NamedTuple):
+    """The offsets of x and of y, with anything at all in the absent rows."""
+
+    columns: tuple[Array, ...]
+    y: Array
+    like: Array | None
 
 
 class Sample(Pytree):
@@ -70,8 +93,7 @@ class Sample(Pytree):
     y: Array
     # Booleans if the user gave none.
     weights: Array
-    # The least and the greatest value in each column.
-    ranges: tuple[tuple[Array, Array], ...]
+    ranges: tuple[Range, ...]
     n: Array
     units: Units
     status: Array
@@ -104,17 +126,17 @@ class Sample(Pytree):
         return jnp.log(jnp.where(self.present, self.weights, 1)).sum()
 
     def reweighted(self, y: Array, weights: Array) -> "Sample":
-        """The same rows with a working response and working weights, in units that suit those."""
-        working = Given(self.columns, y, None)
-        return _in_units(working, weights, Origin.zero((), y.dtype), (), self.levelled)
-
-
-class Given(NamedTuple):
-    """The offsets of x and of y, with anything at all in the absent rows."""
-
-    columns: tuple[Array, ...]
-    y: Array
-    like: Array | None
+        """The same clean x with a working response and weights, in units that suit those."""
+        used = weights > 0
+        fault = first_fault((used & ~(jnp.isfinite(y) & jnp.isfinite(weights)), Status.NOT_FINITE))
+        used &= fault == 0
+        heaviest, (y_range,), n, status = _survey(used, weights, [y], fault)
+        units = Units.of(Origin.zero((), y.dtype), y_range, heaviest, self.levelled)
+        scaled = units.scaled(used, y, weights)
+        given = Given(self.columns, y, None)
+        return self._replace(
+            y=scaled[0], weights=scaled[1], n=n, units=units, status=status, given=given
+        )
 
 
 def clean(data: Data, offsets: Sequence[Array], *, levelled: bool = True) -> Sample:
@@ -123,50 +145,40 @@ def clean(data: Data, offsets: Sequence[Array], *, levelled: bool = True) -> Sam
     Args:
         offsets: each column, measured from its origin.
     """
-    given = Given(tuple(by_row(offsets, data.grid)), data.y, data.like)
-    return _in_units(given, data.weights, data.level, given.columns, levelled)
-
-
-def _in_units(
-    given: Given, weights: Array | None, origin: Origin, unchecked: Sequence[Array], levelled: bool
-) -> Sample:
-    """Find the rows in use, their extremes and any fault in one pass over the data.
-
-    Args:
-        unchecked: the columns that may still hold absent or bad values.
-    """
-    columns, y, like = given
-    pattern = y if like is None else like
-    usable = usable_rows(unchecked, pattern, weights)
+    columns, y, weights = by_row(offsets, data.grid), data.y, data.weights
+    pattern = y if data.like is None else data.like
+    usable = usable_rows(columns, pattern, weights)
+    fault = row_faults(columns, pattern, weights, usable)
     w = jnp.ones_like(pattern) if weights is None else weights
-    fault = row_faults(unchecked, pattern, weights).astype(y.dtype)
-
-    def extremes(*arrays: Array) -> tuple[Array, ...]:
-        masked = [jnp.where(usable, values, -jnp.inf) for values in frozen(arrays)]
-        return _maxima_and_count([*masked, fault], usable)
-
-    signed = [part for values in (pattern, *columns) for part in (-values, values)]
-    heaviest, *ends, worst, n = extremes(w, *signed)
-    if like is not None:
-        ends[:2] = extremes(-y, y)[:2]
-
-    any_data = heaviest > 0
-    ends = [jnp.where(any_data, end, 0) for end in ends]
-    (least, greatest), *ranges = zip([-end for end in ends[::2]], ends[1::2], strict=True)
-    centre = far_offset(least, greatest) if levelled else jnp.zeros_like(least)
-    y_scale = binade(jnp.maximum(greatest - centre, centre - least))
-    weight_scale = binade(heaviest)
+    heaviest, (y_range, *ranges), n, status = _survey(usable, w, [pattern, *columns], fault)
+    if data.like is not None:  # apart, so that all the rest is shared by a batch
+        (y_range,) = _survey(usable, w, [y], fault)[1]
+    units = Units.of(data.level, y_range, heaviest, levelled)
+    scaled_y, scaled_weights = units.scaled(usable, y, weights)
     return Sample(
         columns=tuple(jnp.where(usable, x, lo) for x, (lo, _) in zip(columns, ranges, strict=True)),
-        y=jnp.where(usable, y - centre, 0) * (1 / y_scale),
-        weights=usable if weights is None else jnp.where(usable, w, 0) * (1 / weight_scale),
+        y=scaled_y,
+        weights=scaled_weights,
         ranges=tuple(ranges),
-        n=n.astype(y.dtype),
-        units=Units(origin, centre, y_scale, weight_scale),
-        status=first_fault((worst != 0, worst), (~any_data, Status.NO_DATA)),
-        given=given,
+        n=n,
+        units=units,
+        status=status,
+        given=Given(tuple(columns), y, data.like),
         levelled=levelled,
     )
+
+
+def _survey(
+    used: Array, weights: Array, columns: Sequence[Array], fault: Array
+) -> tuple[Array, list[Range], Array, Array]:
+    """Over the rows in use: the heaviest weight, each column's range, their count and a status."""
+    signed = frozen([weights, *(part for values in columns for part in (-values, values))])
+    masked = [jnp.where(used, values, -jnp.inf) for values in signed]
+    heaviest, *ends, worst, n = _maxima_and_count([*masked, fault.astype(weights.dtype)], used)
+    ends = [jnp.where(heaviest > 0, end, 0) for end in ends]
+    ranges = [(-minus_lo, hi) for minus_lo, hi in zip(ends[::2], ends[1::2], strict=True)]
+    status = first_fault((worst != 0, worst), (~(heaviest > 0), Status.NO_DATA))
+    return heaviest, ranges, n.astype(weights.dtype), status
 
 
 def _maxima_and_count(arrays: list[Array], counted: Array) -> tuple[Array, ...]:

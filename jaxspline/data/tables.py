@@ -1,10 +1,12 @@
 """Split a table into its columns. narwhals reads those of pandas, polars and pyarrow."""
 
+import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxspline.data.arrays import ArrayLike, Values, as_numpy, read
@@ -17,7 +19,7 @@ class Table(NamedTuple):
     """Columns that are not yet read, since what they are for decides how."""
 
     columns: list[ArrayLike]
-    # None for an array, or for a table whose columns are merely numbered.
+    # None for an array.
     names: Names | None
 
     def title(self, place: int) -> str:
@@ -31,7 +33,11 @@ def split_table(X: ArrayLike) -> Table:
         return X
     if type(X) is dict:  # JAX sorts its keys, so under jit the columns would change places
         raise TypeError("X must be an array or a DataFrame. A dict's order is not kept.")
-    return _table(_named_columns(X) or list(enumerate(_array_columns(X))))
+    named = _named_columns(X)
+    table = Table(_array_columns(X), None) if named is None else _table(named)
+    if not table.columns:
+        raise ValueError("X must have its columns on the last axis, found none.")
+    return table
 
 
 def match_table(X: ArrayLike, names: Names | None, count: int) -> Table:
@@ -40,7 +46,7 @@ def match_table(X: ArrayLike, names: Names | None, count: int) -> Table:
     With names, the query may also be a dict or one row of a pandas table.
     """
     table = _table(list(X.items())) if names and hasattr(X, "items") else split_table(X)
-    if names and table.names:
+    if names and table.names and _go_by_name(names, table.names):
         table = Table([table.columns[place] for place in _places(names, table.names)], names)
     if len(table.columns) != count:
         raise ValueError(
@@ -50,11 +56,25 @@ def match_table(X: ArrayLike, names: Names | None, count: int) -> Table:
 
 
 def _table(columns: list[tuple[object, ArrayLike]]) -> Table:
-    if not columns:
-        raise ValueError("X must have its columns on the last axis, found none.")
-    keys = [key for key, _ in columns]
-    names = None if keys == list(range(len(keys))) else tuple(map(str, keys))
-    return Table([column for _, column in columns], names)
+    return Table([column for _, column in columns], tuple(str(key) for key, _ in columns))
+
+
+def _go_by_name(wanted: Names, found: Names) -> bool:
+    """Columns that are merely numbered 0, 1, ... have no names, unless the others use the same."""
+    numbered = [names == tuple(map(str, range(len(names)))) for names in (wanted, found)]
+    return not any(numbered) or (not all(numbered) and set(wanted) <= set(found))
+
+
+def broadcast_scalars(columns: Sequence[Values]) -> list[Values]:
+    """The columns of a query in one shape. One that is a single value holds for every row."""
+    full = [column for column in columns if column.shape] or columns
+    check_alike(full)
+
+    def spread(part: Any) -> Any:
+        xp = jnp if isinstance(part, jax.Array) else np
+        return part if part.shape == full[0].shape else xp.broadcast_to(part, full[0].shape)
+
+    return jax.tree.map(spread, list(columns))
 
 
 def check_alike(columns: Sequence[Values]) -> None:
@@ -63,18 +83,14 @@ def check_alike(columns: Sequence[Values]) -> None:
 
 
 def _places(wanted: Names, found: Names) -> list[int]:
-    """Repeats of a name are paired in order, and the last one found serves any that are left."""
-    places: dict[str, list[int]] = {}
-    for place, name in enumerate(found):
-        places.setdefault(name, []).append(place)
-    if not set(wanted) <= set(places):
-        raise ValueError(f"X has the columns {found}, but the fit had {wanted}.")
-    seen: Counter[str] = Counter()
-    chosen = []
-    for name in wanted:
-        chosen.append(places[name][min(seen[name], len(places[name]) - 1)])
-        seen[name] += 1
-    return chosen
+    """The copies of a repeated name are paired in order, or else one column serves for them all."""
+    places = {}
+    for name, count in Counter(wanted).items():
+        own = [place for place, other in enumerate(found) if other == name]
+        if len(own) not in (1, count):
+            raise ValueError(f"X has the columns {found}, but the fit had {wanted}.")
+        places[name] = itertools.cycle(own)
+    return [next(places[name]) for name in wanted]
 
 
 def _named_columns(X: ArrayLike) -> list[tuple[object, ArrayLike]] | None:

@@ -118,10 +118,8 @@ class Fit(Batched):
 
     def _with(self, **fields: Any) -> Self:
         """With other values for some fields or statistics, the latter as users see them."""
-        numbers = {
-            name: fields.pop(name, self.statistics.shown(name)) for name in Statistics._fields
-        }
-        return self._replace(statistics=Statistics.of(**numbers), **fields)
+        numbers = {name: fields.pop(name) for name in Statistics._fields if name in fields}
+        return self._replace(statistics=self.statistics.updated(**numbers), **fields)
 
     def _map_weights(self, function: Callable[[Array], Array]) -> Self:
         weights = jax.tree.map(function, self.statistics.weights)

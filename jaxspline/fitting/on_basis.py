@@ -9,7 +9,7 @@ from jax import Array
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import Spline, assemble_spline, check_basis
-from jaxspline.data.observations import Level, Observations
+from jaxspline.data.observations import Centring, Observations
 from jaxspline.data.sample import Data, Sample, clean
 from jaxspline.fitting.method import Method, Posed
 from jaxspline.fitting.outcome import Outcome
@@ -47,17 +47,17 @@ def read_penalty(penalty: str, order: int, basis: Basis | None, lam: Any) -> Pen
     return Penalty.checked("difference" if unpenalized else penalty, order, basis)
 
 
-def data_for(basis: Basis, observations: Observations, level: Level) -> Data:
+def data_for(basis: Basis, observations: Observations, centring: Centring) -> Data:
     if basis.size > MAX_SIZE:
         raise ValueError(
             f"basis has {basis.size} functions, and a fit takes at most {MAX_SIZE}, since its time "
             "grows with the cube of that number. Use fewer knots, or js.smoothing_spline."
         )
     dtype = observations.precision(basis.offsets)
-    return observations.to_data([basis._points(observations.x, dtype)], dtype, level)
+    return observations.to_data([basis._points(observations.x, dtype)], dtype, centring)
 
 
-def level_for(basis: Basis | None, penalty: Penalty, otherwise: Level = "used") -> Level:
+def centring_for(basis: Basis | None, penalty: Penalty, otherwise: Centring = "used") -> Centring:
     """y may have an origin only if adding it back to the curve changes nothing."""
     return otherwise if constants_are_free(basis, penalty) else "zero"
 

@@ -11,8 +11,8 @@ from jaxspline.fitting.fit import Fit
 from jaxspline.fitting.on_basis import (
     LEAST_LENGTH,
     OnBasis,
+    centring_for,
     data_for,
-    level_for,
     read_penalty,
 )
 from jaxspline.fitting.options import fit_curves, read_objective
@@ -80,16 +80,18 @@ def penalized_spline(
     if shape is not None:
         _check_shape(one_of(shape, "shape", shapes.SHAPES), basis, family)
 
-    level = objective.level_of_y if objective else "used"
+    centring = objective.centring if objective else "used"
     # The rounds of reweighting know of no origin, and this shape must know where zero is.
-    level = level_for(basis, measure, "zero" if objective and shape == "nonnegative" else level)
+    centring = centring_for(
+        basis, measure, "zero" if objective and shape == "nonnegative" else centring
+    )
 
     def fit(observations: Observations, smoothness: Smoothness, basis: Basis | None) -> Fit:
         if basis is None:
-            origin, data = observations.with_own_origin(level=level)
+            origin, data = observations.with_own_origin(centring=centring)
             basis = default_basis(origin, data, measure)
         else:
-            data = data_for(basis, observations, level)
+            data = data_for(basis, observations, centring)
         kind = Baselines if isinstance(objective, Asymmetric) else OnBasis
         return fit_curves(kind(basis, measure, shape), data, smoothness, objective)
 

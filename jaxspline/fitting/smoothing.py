@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxspline.data.arrays import ArrayLike
-from jaxspline.data.observations import Level, Observations
+from jaxspline.data.observations import Centring, Observations
 from jaxspline.data.origin import Origin
 from jaxspline.data.sample import Data, Sample, clean
 from jaxspline.fitting.fit import Fit
@@ -64,7 +64,7 @@ def smoothing_spline(
     objective = read_objective(loss, family, smoothness)
 
     def fit(observations: Observations, smoothness: Smoothness, _: None) -> Fit:
-        method, data = Smoothing.of(observations, objective.level_of_y if objective else "used")
+        method, data = Smoothing.of(observations, objective.centring if objective else "used")
         return fit_curves(method, data, smoothness, objective)
 
     return fit_in_parts(fit, observations, smoothness, None, objective)
@@ -77,8 +77,8 @@ class Smoothing(Method):
     modes: Modes | None
 
     @classmethod
-    def of(cls, observations: Observations, level: Level = "used") -> tuple[Any, Data]:
-        origin, data = observations.with_own_origin(level=level)
+    def of(cls, observations: Observations, centring: Centring = "used") -> tuple[Any, Data]:
+        origin, data = observations.with_own_origin(centring=centring)
         return cls(origin, host_order(data.x.terms[0]), None), data
 
     @property

@@ -1,5 +1,6 @@
 """The numbers of a fit that may be undefined although the fit is sound."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -28,11 +29,18 @@ class Statistics(NamedTuple):
     @staticmethod
     def of(**numbers: Array | None) -> "Statistics":
         """From numbers as users see them."""
-        return Statistics(**{name: _swap(own, hide=True) for name, own in numbers.items()})
+        return Statistics(**_hidden(numbers))
+
+    def updated(self, **numbers: Array) -> "Statistics":
+        return self._replace(**_hidden(numbers))
 
     def shown(self, name: str) -> Any:
         """One of the numbers, as users see it."""
         return _swap(getattr(self, name), hide=False)
+
+
+def _hidden(numbers: Mapping[str, Array | None]) -> dict[str, Any]:
+    return {name: _swap(values, hide=True) for name, values in numbers.items()}
 
 
 def _swap(values: Any, hide: bool) -> Any:
@@ -40,7 +48,11 @@ def _swap(values: Any, hide: bool) -> Any:
         return values
     if not near_host(values):
         return _swap_on_device(values, hide)
-    return placed_like(_swapped(np.asarray(values), hide, np), values)  # which compiles nothing
+    on_host = np.asarray(values)  # where a new length compiles nothing
+    if not (np.isnan(on_host) if hide else on_host == -np.inf).any():
+        return values
+    with jax.ensure_compile_time_eval():
+        return placed_like(_swapped(on_host, hide, np), values)
 
 
 def _swapped(values: Any, hide: bool, xp: Any = jnp) -> Any:

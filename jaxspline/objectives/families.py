@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspline.data.observations import Level
+from jaxspline.data.observations import Centring
 from jaxspline.objectives.objective import Cases, Found, Guess, Last, Objective, Working
 from jaxspline.support.arrays import divide, epsilon, frozen
 from jaxspline.support.batching import Shape
@@ -32,7 +32,7 @@ class Family(Objective):
     """
 
     most: ClassVar[float]
-    level_of_y: ClassVar[Level] = "zero"
+    centring: ClassVar[Centring] = "zero"
 
     @property
     def name(self) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxspline.data.arrays import ArrayLike, Host, read
-from jaxspline.data.observations import Level
+from jaxspline.data.observations import Centring
 from jaxspline.data.sample import Sample
 from jaxspline.objectives.objective import Cases, Found, Guess, Last, Objective, Working
 from jaxspline.objectives.spread import closeness, measure, rescale
@@ -96,7 +96,7 @@ class Asymmetric(Tilted):
     """
 
     rules: ClassVar[tuple[str, ...]] = ("df",)
-    level_of_y: ClassVar[Level] = "used"
+    centring: ClassVar[Centring] = "used"
 
     def __init__(self, p: ArrayLike = 0.01) -> None:
         self._read(p, "p")

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspline.data.observations import Level
+from jaxspline.data.observations import Centring
 from jaxspline.data.sample import Sample
 from jaxspline.solvers.summary import Sizes, Summary
 from jaxspline.support.batching import Shape
@@ -70,7 +70,7 @@ class Objective(Pytree):
     # Of the data: a key of `families.LINKS`.
     family: ClassVar[str] = "gaussian"
     # What may set the origin of y. By default, no outlier.
-    level_of_y: ClassVar[Level] = "typical"
+    centring: ClassVar[Centring] = "typical"
     # The user's lam over that of the least-squares problems.
     lam_factor: ClassVar[float] = 1.0
 

@@ -27,9 +27,7 @@ class Sites(NamedTuple):
 
     @staticmethod
     def of(gaps: Array, weights: Array) -> "Sites":
-        log_weight, log_gap = _typical_logs(gaps, weights)
-        least = 0.8 * math.log(jnp.finfo(gaps.dtype).tiny)
-        return Sites(gaps, weights, jnp.maximum(log_weight + 3 * log_gap, least))
+        return Sites(gaps, weights, _log_balance(*_typical_logs(gaps, weights)))
 
     def log_range(self) -> tuple[Array, Array]:
         """Values of log lam that stand for 0 and for inf."""
@@ -91,6 +89,10 @@ def _typical_logs(gaps: Array, weights: Array) -> tuple[Array | float, Array]:
     return 0.0 if weights.dtype == bool else mean_log(weights), mean_log(gaps)
 
 
+def _log_balance(log_weight: Array | float, log_gap: Array) -> Array:
+    return jnp.maximum(log_weight + 3 * log_gap, 0.8 * math.log(jnp.finfo(log_gap.dtype).tiny))
+
+
 class Smoothed(NamedTuple):
     # For each site, the cubic that starts there, in rising powers.
     cubics: Any
@@ -108,7 +110,8 @@ class Smoother(NamedTuple):
     @staticmethod
     def of(gaps: Array, y: Array, weights: Array) -> "Smoother":
         """From sorted observations, the gap after each and weights of at most about one."""
-        sites, (log_weight, log_gap) = Sites.of(gaps, weights), _typical_logs(gaps, weights)
+        log_weight, log_gap = _typical_logs(gaps, weights)
+        sites = Sites(gaps, weights, _log_balance(log_weight, log_gap))
         n, spans = _count(weights.astype(bool), y), _count(gaps > 0, y)
         scatter = jnp.sqrt(jnp.maximum(divide((_logs(gaps) ** 2).sum(), spans) - log_gap**2, 0))
         rounding = n * jnp.exp(log_weight + jnp.zeros_like(n)) * (ROUNDING * epsilon(y)) ** 2

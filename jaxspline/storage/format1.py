@@ -61,8 +61,12 @@ def migrate(record: Record) -> Record:
     kind, names = _RENAMED[record.kind]
     fields = {names.get(name, name): value for name, value in record.fields.items()}
     match kind:
+        case "periodic_basis" | "truncated_power_basis":
+            del fields["extrapolate"]
+        case "natural_basis" | "line":
+            del fields["extrapolate"], fields["degree"]
         case "factor":
-            fields["labels"] = None
+            fields = {"knots": fields["knots"], "origin": fields["origin"], "labels": None}
         case "tensor_basis" | "additive_basis":
             axes = iter(fields.pop("axes"))
             fields["terms"] = [tuple(itertools.islice(axes, own)) for own in fields.pop("groups")]
@@ -86,11 +90,11 @@ def _basis_from_text(text: str) -> Record:
     zero = np.zeros_like(high)
     error = zero if extrapolate == "periodic" else None
     fields: dict[str, Any] = {
-        "knots": np.asarray(knots, np.float64),
+        "offsets": np.asarray(knots, np.float64),
         "origin": Record(
             "origin", {"high": high, "low": zero, "dated": dated, "period_error": error}
         ),
         "degree": degree,
         "extrapolate": extrapolate,
     }
-    return Record(_RENAMED[name][0], fields)
+    return migrate(Record(name, fields))

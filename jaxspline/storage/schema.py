@@ -4,7 +4,7 @@ The kinds and the names of their fields are the format, and docs/format.md lists
 are not: when one changes, only its conversion here does.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -99,12 +99,17 @@ def _fields(*same: str, **renamed: str) -> dict[str, str]:
     return {name: name for name in same} | renamed
 
 
-def _basis(holder: type[Basis], rules: Collection[str], *more: str) -> Kind:
-    def restore(degree: int, extrapolate: str, **rest: Any) -> Fields:
-        degree = whole_number(degree, "degree", most=MAX_DEGREE)
-        return {"degree": degree, "extrapolate": one_of(extrapolate, "extrapolate", rules), **rest}
+def _basis(holder: type[Basis], *stored: str, **fixed: Any) -> Kind:
+    """A kind of basis stores only the options that are not the same for all of that kind."""
 
-    return Kind(holder, _fields("origin", "degree", "extrapolate", *more, knots="offsets"), restore)
+    def restore(**fields: Any) -> Fields:
+        if "degree" in stored:
+            whole_number(fields["degree"], "degree", most=MAX_DEGREE)
+        if "extrapolate" in stored:
+            one_of(fields["extrapolate"], "extrapolate", EXTRAPOLATIONS)
+        return fields | fixed
+
+    return Kind(holder, _fields("origin", *stored, knots="offsets"), restore)
 
 
 def _terms(holder: type[AdditiveBasis]) -> Kind:
@@ -159,12 +164,12 @@ KINDS = {
     "origin": Kind(Origin, _fields("high", "low", "dated", "period_error")),
     "shift": Kind(Shift, _fields("high", "low", "dated")),
     # Bases.
-    "bspline_basis": _basis(BSplineBasis, EXTRAPOLATIONS),
-    "natural_basis": _basis(NaturalBasis, ["linear"]),
-    "periodic_basis": _basis(PeriodicBasis, ["periodic"]),
-    "truncated_power_basis": _basis(TruncatedPowerBasis, ["polynomial"]),
-    "line": _basis(Line, ["linear"]),
-    "factor": _basis(Categorical, ["nan"], "labels"),
+    "bspline_basis": _basis(BSplineBasis, "degree", "extrapolate"),
+    "natural_basis": _basis(NaturalBasis, degree=3, extrapolate="linear"),
+    "periodic_basis": _basis(PeriodicBasis, "degree", extrapolate="periodic"),
+    "truncated_power_basis": _basis(TruncatedPowerBasis, "degree", extrapolate="polynomial"),
+    "line": _basis(Line, degree=1, extrapolate="linear"),
+    "factor": _basis(Categorical, "labels", degree=0, extrapolate="nan"),
     "tensor_basis": _terms(TensorBasis),
     "additive_basis": _terms(AdditiveBasis),
     # Curves.

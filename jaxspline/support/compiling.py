@@ -13,8 +13,8 @@ Result = TypeVar("Result")
 def sends_constants(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Let a function take knots, origins, lam and indices past the user's transfer guard.
 
-    They go to the device on purpose. `jax.device_put` would say the same, but for so many small
-    arrays it takes longer than a small fit.
+    They go to the device on purpose, as do any NumPy data that the user gave. `jax.device_put`
+    would say the same, but for so many small arrays it takes longer than a small fit.
     """
 
     @functools.wraps(function)

@@ -89,7 +89,7 @@ class ValidationSet(Pytree):
         x, weights = place(own[0]), own[2]
         y = sample.units.origin.offsets(own[1]) - sample.units.centre
         usable = usable_rows([x], y, weights)
-        fault = row_faults([x], y, weights).max()
+        fault = row_faults([x], y, weights, usable).max()
         status = first_fault((fault != 0, fault), (~usable.any(), Status.NO_VALIDATION_DATA))
         return HeldOut(
             jnp.where(usable, x, sample.lo),

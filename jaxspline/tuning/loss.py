@@ -14,7 +14,7 @@ from jaxspline.data.observations import Observations
 from jaxspline.data.sample import Data, Sample
 from jaxspline.fitting.batches import map_curves
 from jaxspline.fitting.fit import raise_if_failed
-from jaxspline.fitting.on_basis import data_for, level_for, read_penalty
+from jaxspline.fitting.on_basis import centring_for, data_for, read_penalty
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.arrays import common_precision, divide, epsilon, frozen_unless, nan_unless
 from jaxspline.support.batching import batch_shape
@@ -107,7 +107,7 @@ class Task(Pytree):
             model, data = TunedSmoothing.of(observations)
         else:
             model = TunedBasis(basis, read_penalty(penalty, order, basis, lam))
-            data = data_for(basis, observations, level_for(basis, model.penalty))
+            data = data_for(basis, observations, centring_for(basis, model.penalty))
         smoothness = Smoothness.read(lam, None, data.y.dtype)
         return Task.of(model, observations, data, smoothness, validation, loss, key)
 

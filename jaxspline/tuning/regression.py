@@ -14,7 +14,7 @@ from jaxspline.data.observations import Observations
 from jaxspline.fitting.batches import fit_batch
 from jaxspline.fitting.default_basis import Placement, bsplines_on, place_knots
 from jaxspline.fitting.fit import Fit, Selection
-from jaxspline.fitting.on_basis import LEAST_LENGTH, MAX_SIZE, OnBasis, data_for, level_for
+from jaxspline.fitting.on_basis import LEAST_LENGTH, MAX_SIZE, OnBasis, centring_for, data_for
 from jaxspline.fitting.parts import fit_in_parts
 from jaxspline.fitting.smoothness import Smoothness
 from jaxspline.support.checks import whole_number
@@ -73,7 +73,7 @@ def regression_spline(
 
     def fit(observations: Observations, unpenalized: Smoothness, basis: Basis | None) -> Fit:
         if basis is not None:
-            data = data_for(basis, observations, level_for(basis, penalty))
+            data = data_for(basis, observations, centring_for(basis, penalty))
             return fit_batch(OnBasis(basis, penalty), data, unpenalized)
         origin, data = observations.with_own_origin()
         (knots,) = place_knots(data, [Placement(count if given else tuple(range(2, count + 1)))])

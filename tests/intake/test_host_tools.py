@@ -16,6 +16,7 @@ def test_padding_keeps_values_dates_and_digits():
     assert (js.pad_curves([ticks[:1], ticks])[1] == ticks).all()
     times = pd.date_range("2024-03-01 00:00:00.000000001", periods=3, freq="7h", tz="Asia/Tokyo")
     padded = js.pad_curves([times[:1], times])
+    assert js.pad_curves([ticks, times])[1, 0] == padded[1, 0]
     assert (padded[1] == times.tz_convert(None).to_numpy()).all()
     assert np.isnat(padded[0, 1:]).all()
     old, new = np.array(["1500-01-01"], "M8[D]"), np.array(["2020-01-01"], "M8[D]")

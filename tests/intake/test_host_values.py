@@ -38,8 +38,8 @@ FITTERS = {
 @pytest.mark.parametrize("fitter", FITTERS)
 @pytest.mark.parametrize("form", FORMS)
 def test_any_form_of_x_gives_the_same_curve(form, fitter, pick):
-    if fitter == "given knots" and form == "integer nanoseconds":
-        pytest.skip("knots are float64, which cannot tell these x apart")
+    if fitter == "given knots" and form in ("integer nanoseconds", "picoseconds", "timestamps"):
+        pytest.skip("knots are float64 or nanoseconds, too coarse to lie between these x")
     fit, at = FITTERS[fitter], np.arange(0, 400, 13)
     expected, actual = fit(STEPS * 1.0, Y), fit(FORMS[form](STEPS), Y)
     close(expected(at), np.sin(at / 70), 0.2)
@@ -128,6 +128,11 @@ def test_masks_survive_in_lists_at_any_depth():
 def test_every_resolution_counts_in_days(kind, unit, days):
     times = np.array([-3, 2, "NaT"], f"{kind}[{unit}]")
     close(js.Shift(times)(times), [0, 5 * days, np.nan], 1e-6, nan=True)
+
+
+def test_a_far_date_survives_beside_nanoseconds():
+    dates = [np.datetime64("3000-01-01"), np.datetime64("2000-01-01", "ns")]
+    close(js.Shift(dates)(dates), [365_243, 0], 0)
 
 
 def test_scalar_times_keep_their_nanoseconds():

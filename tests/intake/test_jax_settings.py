@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxspline as js
+from jaxspline.support import exporting
 from tests.helpers import close
 from tests.kinds import AT, BASIS, KINDS, X, Y
 
@@ -32,6 +33,8 @@ def test_debug_nans_and_the_transfer_guard_stay_quiet(name):
         if name not in ("interpolating", "unpenalized smoothing"):
             low, high = fit.interval(at)
             assert (low < high).all()
+            assert np.all(np.asarray(fit.sigma) > 0)
+            assert fit.weights is None or np.all(np.asarray(fit.weights) >= 0)
     assert kind.miss(actual[0]) < kind.error
     close(actual[0], expected[0], 1e-3)
 
@@ -90,6 +93,20 @@ def test_rows_without_weight_or_trials_do_not_trip_debug_nans():
     with jax.debug_nans(True):
         fit = js.penalized_spline(X, y, BASIS, family="binomial", trials=trials)
     assert (np.isnan(fit.weights) == (X < 0.1)).all()
+
+
+def test_statistics_are_constants_to_a_later_trace():
+    fit = js.smoothing_spline(X, np.where(X < 0.1, np.nan, Y), loss=js.Quantile(0.5))
+    sigma, gcv, absent = jax.jit(
+        lambda: (float(fit.sigma), float(fit.gcv), np.isnan(fit.weights).sum())
+    )()
+    assert (0.1 < sigma < 0.2, np.isnan(gcv), absent) == (True, True, 24)
+
+
+def test_no_two_of_our_types_share_a_name_in_exports():
+    assert (
+        max(n for name, n in exporting._definitions.items() if name.startswith("jaxspline.")) == 1
+    )
 
 
 def test_a_subclass_can_be_defined_again():

@@ -73,6 +73,9 @@ FACTORS = {
     "pandas sparse ids": lambda: pd.Series(with_gaps(CITY + 10**9 * (CITY > 1)), dtype="category"),
     "pandas intervals": lambda: pd.cut(pd.Series(with_gaps(CITY)), [-1, 0, 1, 2, 3]),
     "pandas dates": lambda: pd.Series(with_gaps(DATES[CITY]), dtype="M8[ns]").astype("category"),
+    "pandas ordered floats": lambda: pd.Series(with_gaps(CITY / 10), dtype="f4").astype(
+        pd.CategoricalDtype(np.float32([0.2, 0, 0.1]), ordered=True)
+    ),
     "polars text": lambda: pl.Series(with_gaps(CITIES[CITY])),
     "polars enum": lambda: pl.Series(with_gaps(CITIES[CITY]), dtype=pl.Enum([*CITIES[::-1], "Å"])),
     "polars categorical": lambda: pl.Series(with_gaps(CITIES[CITY]), dtype=pl.Categorical),
@@ -115,12 +118,22 @@ def test_levels_are_those_in_use_in_their_declared_order():
 def test_codes_cannot_be_mistaken_for_levels():
     table = pd.DataFrame(COLUMNS)
     model = fit(table)
-    with pytest.raises(TypeError, match="holds numbers, but its levels are text"):
+    with pytest.raises(TypeError, match="holds 0, but its levels are 'Bergen'"):
         model(table.assign(city=table.city.astype("category").cat.codes))
-    close(jax.jit(model.terms[2])(CITY), model.terms[2](table.city), 1e-6)
-    digits = fit(table.assign(city=(1 + CITY).astype(str))).terms[2]
-    with pytest.raises(TypeError, match="or their positions"):
-        jax.jit(digits)(CITY)
+    with pytest.raises(TypeError, match="Close over the column"):
+        jax.jit(model.terms[2])(CITY)
+    slope = jax.grad(lambda dose: model({"dose": dose, "day": DATES[0], "city": "Oslo"}))(0.5)
+    close(slope, np.linalg.lstsq(DESIGN, Y)[0][0], 1e-4)
+
+
+def test_levels_that_are_numbers_stay_numbers():
+    hours = np.array([0, 12, 24], "timedelta64[h]")
+    for levels, expected in [(hours, [0, 0.5, 1]), ([10**9, 0, 1], [0, 1, 10**9])]:
+        assert js.Categorical(levels).levels.tolist() == expected
+    model = js.additive_model(hours[CITY, None], Y, "categorical", lam=1)
+    close(model(hours[:, None].astype("m8[ns]")), [Y[own == CITY].mean() for own in range(3)], 1e-5)
+    with pytest.raises(TypeError, match="Python integer"):
+        js.Categorical(np.array(3))
 
 
 def test_given_levels_and_traced_y():
@@ -145,11 +158,45 @@ def test_a_repeated_column_can_be_queried():
         for query in (table, once, once[["dose", "day", "day"]]):
             close(model(query), expected, 1e-6)
         close(model(once[["day", "day"]].iloc[3]), expected[3], 1e-6)
+    with pytest.raises(ValueError, match="but the fit had"):
+        fit(once, "linear")(once[["day", "dose", "day"]])
+
+
+def test_a_surface_among_the_terms_goes_by_name():
+    table = pd.DataFrame(COLUMNS)
+    surface = fit(table, [(None, None), None]).terms[0]
+    plane = least_squares() - CITY**2
+    close(surface(table[["city", "day", "dose"]]), plane - plane.mean(), 0.1)
+
+
+def test_a_query_may_be_held_in_any_way():
+    ids, edges = np.array([20200101, 20200103, 20200104]), [-1, 0, 1, 2]
+    masked = np.ma.array([*CITIES, "Oslo"], mask=[0, 0, 0, 1])
+    effects = np.linalg.lstsq(DESIGN, Y)[0][2:]
+    for column, query in [
+        (ids[CITY], jax.numpy.asarray([*ids, 20200102])),
+        (1001.1 * (1 + CITY / 100), jax.numpy.asarray(1001.1 * (1 + np.arange(4) / 100))),
+        (2**60 + CITY, pd.array([2**60, 2**60 + 1, 2**60 + 2, None], "Int64")),
+        (pd.cut(CITY, edges), pd.cut([0, 1, 2, 7], edges)),
+        (CITIES[CITY], [masked]),
+    ]:
+        model = fit(pd.DataFrame(COLUMNS | {"city": column}), ["linear", "linear", "categorical"])
+        values = model({"dose": 0, "day": np.datetime64("2026-01-01"), "city": query})
+        close(values.ravel(), [*effects, np.nan], 1e-4, nan=True)
 
 
 def test_columns_named_by_numbers_go_by_name_too():
     table = pd.DataFrame({2025: DOSE, 2024: DAY, 1: CITIES[CITY]})
     close(fit(table)(table[[1, 2024, 2025]]), least_squares(), 1e-4)
+    numbered = table.set_axis([0, 1, 2], axis=1)
+    swapped = numbered[[1, 0, 2]]
+    for known, query in [(numbered, swapped), (swapped, numbered), (table, numbered)]:
+        close(fit(known)(query), least_squares(), 1e-4)
+
+
+def test_dates_beside_numbers_are_no_array():
+    with pytest.raises(TypeError, match="both dates and plain numbers"):
+        js.quantile_knots(pl.DataFrame({"a": DATES, "b": DOSE}), 2)
 
 
 @pytest.mark.parametrize(
@@ -160,6 +207,7 @@ def test_columns_named_by_numbers_go_by_name_too():
         (pd.DataFrame({"a": DOSE.astype(str)}), None, ValueError, "numbers or dates as text"),
         (pl.DataFrame({"a": [None] * 120}, {"a": pl.String}), None, ValueError, "no level"),
         (pl.DataFrame({"a": [datetime.time(1)] * 120}), None, TypeError, "real numbers"),
+        (np.r_[CITY[1:], np.inf][:, None], "categorical", ValueError, "infinite"),
         (pl.LazyFrame(COLUMNS), None, TypeError, "LazyFrame"),
         (pa.record_batch(COLUMNS), None, TypeError, "RecordBatch"),
     ],
@@ -174,4 +222,7 @@ def test_one_column_keeps_its_digits_beside_nulls(make):
     ticks = with_gaps(1_700_000_000_123_456_789 + DAY)
     column = make({"t": pd.array(ticks, "Int64") if make is pd.DataFrame else ticks})["t"]
     expected = js.smoothing_spline(np.array(with_gaps(DAY), float), Y, lam=1e4)
-    close(js.smoothing_spline(column, Y, lam=1e4)(column[1:9]), expected(DAY[1:9]), 1e-5)
+    with_nan = [np.nan if tick is None else tick for tick in ticks]
+    decimals = pl.Series(ticks).cast(pl.Decimal(20, 0))
+    for x in (column, pa.array(ticks), pd.array(ticks, "Int64"), with_nan, decimals):
+        close(js.smoothing_spline(x, Y, lam=1e4)(x[1:9]), expected(DAY[1:9]), 1e-5)

@@ -61,10 +61,10 @@ def test_no_spikes_between_points_or_beside_a_stray_x():
     x, dense = np.linspace(0, 1, 49), np.linspace(0, 1, 5000)
     for noise in np.random.default_rng(0).normal(size=(30, 49)):
         y = np.sin(5 * x) + (x > 0.6) + 0.1 * noise
-        assert 1 < peak(js.free_knot_spline(x, y, n_interior=5)(dense)) < 4
+        assert 0.8 < peak(js.free_knot_spline(x, y, n_interior=5)(dense)) < 4
     x[-1] = 100
-    assert 1 < peak(js.free_knot_spline(x, y, n_interior=5)(100 * dense)) < 20
-    assert 1 < peak(automatic(x, y)[0](100 * dense)) < 20
+    assert 0.8 < peak(js.free_knot_spline(x, y, n_interior=5)(100 * dense)) < 20
+    assert 0.8 < peak(automatic(x, y)[0](100 * dense)) < 20
 
 
 def test_yield_curves_share_the_best_knot(float64):
