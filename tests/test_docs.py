@@ -104,6 +104,7 @@ def test_the_additive_example(tmp_path):
     assert (tmp_path / "wage_terms.png").exists()
 
 
+@pytest.mark.quick
 def test_the_api_reference_is_current():
     text = runpy.run_path(str(ROOT / "docs/make_api.py"))["reference"]()
     assert text == (ROOT / "docs/api.md").read_text(encoding="utf-8"), "run docs/make_api.py"

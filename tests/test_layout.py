@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import jaxspline as js
 
 FLOORS = [
@@ -21,6 +23,7 @@ FLOORS = [
 PACKAGE = Path(js.__file__).parent
 
 
+@pytest.mark.quick
 def test_each_floor_imports_only_from_those_below():
     files = list(PACKAGE.glob("*/*.py"))
     assert {path.parent.name for path in files} == set(FLOORS)

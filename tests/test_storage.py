@@ -54,6 +54,7 @@ def assert_identical(new, old):
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+@pytest.mark.quick
 def test_released_files_open_and_are_saved_again_unchanged(path, tmp_path):
     with jax.enable_x64("float64" in path.stem):
         saved = js.load(path)
@@ -75,6 +76,7 @@ def test_format_1_keeps_the_statistics_of_a_robust_fit():
     assert np.flatnonzero(saved["item"].weights == 0).tolist() == [4, 7]  # absent, and an outlier
 
 
+@pytest.mark.quick
 def test_every_kind_is_documented_and_has_a_released_file():
     text = json.dumps(manifest(SAVED / f"format{files.VERSION}_every_kind.npz"))
     page = (SAVED.parents[2] / "docs" / "format.md").read_text(encoding="utf-8")

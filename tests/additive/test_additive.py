@@ -33,6 +33,7 @@ def test_boston_matches_mgcv(pick):
     close(1 + sum(term.df for term in fit.terms), case.df, 1e-4)
 
 
+@pytest.mark.quick
 def test_terms_of_each_kind_equal_a_dense_computation(pick):
     group = np.array([2, 5, 9])[(3 * X[:, 2]).astype(int)]
     days = np.datetime64("2020-01-01") + (1000 * X[:, 1]).astype(int)

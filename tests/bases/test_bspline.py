@@ -26,6 +26,7 @@ def test_design_and_derivatives_equal_scipy(degree, pick):
         close(design.sum(axis=1), np.ones(len(POINTS)), pick(1e-14, 1e-6))
 
 
+@pytest.mark.quick
 def test_local_design_is_the_dense_one(pick):
     basis = js.BSplineBasis(KNOTS)
     indices, values = basis.local(POINTS.reshape(7, 7), 1)
@@ -83,6 +84,7 @@ def test_extrapolation_and_its_derivatives(rule, pick):
 
 
 @pytest.mark.parametrize(("degree", "order"), [(0, 0), (1, 1), (3, 0), (3, 2), (3, 3), (7, 4)])
+@pytest.mark.quick
 def test_penalty_is_the_exact_integral(degree, order, pick):
     basis = js.BSplineBasis(3 * KNOTS + 1, degree)
     expected = scipy_penalty(3 * KNOTS + 1, degree, order)
@@ -105,6 +107,7 @@ def test_gradients_in_coefficients_knots_and_x(float64):
     check_derivatives(everything, (COEF, KNOTS, [-0.3, 0.1, 0.47, 0.9, 1.2]), order=2)
 
 
+@pytest.mark.quick
 def test_gradients_over_many_points(float64):
     x = np.random.default_rng(0).random(5000)
     check_derivatives(lambda c, k: js.Spline(js.BSplineBasis(k), c)(x), (COEF, KNOTS), order=2)

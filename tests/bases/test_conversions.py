@@ -52,6 +52,7 @@ def test_projection_is_differentiable(float64):
 @pytest.mark.parametrize(
     "kind", [js.BSplineBasis, js.NaturalBasis, js.PeriodicBasis, js.TruncatedPowerBasis]
 )
+@pytest.mark.quick
 def test_to_scipy_and_back(kind, pick):
     basis = kind(KNOTS)
     spline = js.Spline(basis, COEF[:, : basis.size])

@@ -17,6 +17,7 @@ def test_host_values_give_numpy_float64():
 
 
 @pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
+@pytest.mark.quick
 def test_quantile_knots_are_quantiles_of_what_is_present(place, pick):
     x = sample()[0].reshape(2, 30) - 0.5
     x[0, :7] = np.nan

@@ -19,6 +19,7 @@ each_end = pytest.mark.parametrize("bc", ENDS)
 
 @each_end
 @pytest.mark.parametrize("rows", [range(8), [0, 2, 5, 7], [0, 3, 7], [0, 7]])
+@pytest.mark.quick
 def test_equals_scipy_whatever_the_order_ties_and_gaps(bc, rows, pick):
     options, theirs = ENDS[bc]
     expected = CubicSpline(KNOTS[rows], Y[rows], bc_type=theirs)

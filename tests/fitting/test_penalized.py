@@ -33,6 +33,7 @@ def test_equals_mgcv(name, pick):
     ("penalty", "degree", "order"),
     [("derivative", 3, 2), ("derivative", 1, 0), ("derivative", 5, 3), ("difference", 0, 2)],
 )
+@pytest.mark.quick
 def test_equals_the_normal_equations(penalty, degree, order, pick):
     x, knots, at, weights = 3 * X + 1, 3 * KNOTS + 1, 3 * AT + 1.0 - 1e-3 * (AT > 0), 5 * W
     theirs = scipy_basis(knots, degree)

@@ -217,6 +217,7 @@ def test_repr_reads_well(fitter):
         ({"x": X.astype(str)}, TypeError, "text"),
     ],
 )
+@pytest.mark.quick
 def test_faults(fitter, change, error, words):
     with pytest.raises(error, match=words):
         fitter(**{"x": X, "y": Y, "weights": W, "lam": 1.0, **change})

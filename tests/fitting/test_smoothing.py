@@ -25,6 +25,7 @@ def assert_matches(fit, case, x, tolerance):
 
 
 @pytest.mark.parametrize("name", HARD)
+@pytest.mark.quick
 def test_hard_inputs(name, pick):
     case = HARD[name]
     x, y, weights = (np.array(case[column], float) for column in ("x", "y", "weights"))
@@ -51,6 +52,7 @@ def test_equals_mgcv(name, pick):
 
 
 @pytest.mark.parametrize("lam", [1e-11, 1e-6, 1e-3, 1])
+@pytest.mark.quick
 def test_statistics_equal_the_normal_equations(lam, pick):
     x, at = np.round(X * 32) / 32, np.linspace(0.01, 0.95, 33)
     basis, penalty = natural_basis(x)
@@ -108,6 +110,7 @@ def test_float32_chooses_as_float64_does_on_a_million_points():
         close(js.smoothing_spline(x, y, lam=criterion).df, expected, 0.05)
 
 
+@pytest.mark.quick
 def test_gradients_are_right_at_ties(float64):
     x = np.round(X * 16) / 16
 

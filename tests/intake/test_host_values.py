@@ -70,6 +70,7 @@ def test_host_queries_keep_their_digits_when_the_fit_is_traced():
     assert not np.any(jax.tree.leaves((gradient.origin, gradient.level)))
 
 
+@pytest.mark.quick
 def test_each_curve_has_its_own_origin():
     x = np.stack([1.7e9 + STEPS, STEPS - 3e8])
     values = js.smoothing_spline(x, Y)(x)
@@ -110,6 +111,7 @@ def test_masked_entries_and_missing_values_are_absent():
     assert js.smoothing_spline(dates, Y).n == expected.n == (~hidden).sum()
 
 
+@pytest.mark.quick
 def test_masks_survive_in_lists_at_any_depth():
     hidden = STEPS % 5 == 0
     y, options = np.ma.array(Y - 9999 * hidden, mask=hidden), {"x": STEPS, "lam": 1e4}
@@ -146,6 +148,7 @@ def test_scalar_times_keep_their_nanoseconds():
 @pytest.mark.parametrize(
     "options", [{"loss": "robust"}, {"loss": js.Asymmetric(0.5), "lam": 1e4}, {"family": "poisson"}]
 )
+@pytest.mark.quick
 def test_only_outliers_have_weight_zero(options):
     y, weights = Y + 2, np.ones(60)
     y[[3, 7]], weights[9] = (np.nan, 50), 0

@@ -34,6 +34,7 @@ def fit(table, terms=TERMS, **options):
 
 
 @each_library
+@pytest.mark.quick
 def test_columns_go_by_name_and_levels_by_their_text(make, pick):
     model, tolerance = fit(make(COLUMNS)), pick(1e-9, 1e-4)
     some = CITY == 2

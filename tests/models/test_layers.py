@@ -19,6 +19,7 @@ def layer_on(basis, outputs=4, **options):
 
 
 @pytest.mark.parametrize(("knots", "outputs"), [(EVEN, 4), (KNOTS, 4), (EVEN, 1)])
+@pytest.mark.quick
 def test_a_layer_is_a_sum_of_scipy_splines(knots, outputs, pick):
     layer = layer_on(js.BSplineBasis(knots), outputs)
     coef, inside, basis = np.asarray(layer.coef), X.clip(0, 1), scipy_basis(knots)

@@ -38,6 +38,7 @@ def test_laplace_reml_matches_mgcv(name, pick):
     close(fit.leverage(x, fit.weights).sum(), case.df, 1e-4)
 
 
+@pytest.mark.quick
 def test_an_offset_gives_the_penalized_likelihood_and_its_laplace_score(float64):
     design, scores = scipy_basis(KNOTS)(X), []
     for lam in (0.01, 1.0):

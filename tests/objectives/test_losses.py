@@ -72,6 +72,7 @@ def test_quantile_fits_equal_a_general_solver(pick):
         close(fit(AT), design(AT) @ coef, pick(1e-6, 2e-3))
 
 
+@pytest.mark.quick
 def test_the_quantile_smoother_equals_it_too(float64):
     x = np.round(X, 1)
     design, penalty = natural_basis(x)

@@ -76,6 +76,7 @@ def test_roots_and_extrema_equal_scipys(degree, pick):
     ).all()
 
 
+@pytest.mark.quick
 def test_awkward_roots_count_once(pick):
     x = np.arange(7.0)
     close(found(js.interpolating_spline(x, [0, 1, 0, -1, 0, 1, 0]).solve()), [0, 2, 4, 6], 1e-6)

@@ -44,6 +44,7 @@ def test_a_shape_that_does_not_bind_changes_nothing_on_any_offset():
     close(slope(Y - 1e3, shape="nonnegative"), 0 * AT, 1e-2, 1)
 
 
+@pytest.mark.quick
 def test_a_shape_goes_with_a_family_and_a_natural_basis():
     y = np.random.default_rng(5).random(200) < 0.5 + 0.4 * np.sin(4 * X)
     fit = js.penalized_spline(X, y, js.NaturalBasis(KNOTS), family="binomial", shape="decreasing")

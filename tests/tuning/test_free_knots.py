@@ -49,6 +49,7 @@ def test_weights_and_absent_points_under_jit_and_vmap(float64):
     close(fits[0](x[copies]), plain(x[copies]), 1e-3)
 
 
+@pytest.mark.quick
 def test_knots_meet_at_a_jump(float64):
     x = np.linspace(0, 1, 49)
     y = x**3 + (x > 0.4)

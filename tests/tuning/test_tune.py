@@ -37,6 +37,7 @@ def test_folds_are_refits_without_each_fold(knots, validation, pick):
 
 
 @both
+@pytest.mark.quick
 def test_a_validation_set_with_weights_and_its_own_loss(knots, pick):
     x, y, weights = sample(40, seed=1)
     y[0] = np.nan
