@@ -12,6 +12,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jaxspline.data.dates import as_days
+from jaxspline.support.compiling import aligned_empty
 from jaxspline.support.pytree import static
 
 if TYPE_CHECKING:
@@ -249,4 +250,8 @@ def cast(values: Values | NDArray[Any], dtype: np.dtype) -> Any:
     if isinstance(values, jax.Array):
         return values if values.dtype == dtype and not values.weak_type else values.astype(dtype)
     with np.errstate(over="ignore"):  # the fitters report infinities themselves
-        return np.array(values, dtype, order="C")
+        if values.size < 10_000:
+            return np.array(values, dtype)
+        copy = aligned_empty(values.shape, dtype)  # so that JAX need not copy it again
+        copy[...] = values
+        return copy

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from jaxspline.data.arrays import Host, Values, cast, is_dated
 from jaxspline.data.dates import as_dates
 from jaxspline.support.arrays import frozen, out_of_reach, variation
+from jaxspline.support.compiling import fetch
 from jaxspline.support.pytree import Pytree, static
 
 # Values this many times further from zero than from each other get an origin.
@@ -153,12 +154,12 @@ class Origin(Pytree):
             return self.add_to(offsets)
         high, low = self._host_parts(offsets)
         if self.dated:
-            return as_dates(high, low + jax.device_get(offsets))
+            return as_dates(high, low + fetch(offsets))
         return self.in_float64(offsets) if high.any() else jax.device_put(offsets)
 
     def in_float64(self, offsets: Any) -> NDArray[Any]:
         high, low = self._host_parts(offsets)
-        return high + (low + jax.device_get(offsets))
+        return high + (low + fetch(offsets))
 
     def shared_row(self, offsets: Any) -> NDArray[Any]:
         """The knots in float64, for a library that has one set for a whole batch."""
@@ -172,8 +173,7 @@ class Origin(Pytree):
 
     def _host_parts(self, offsets: Any) -> list[NDArray[Any]]:
         trailing = (..., *[None] * (offsets.ndim - np.ndim(self.high)))
-        parts = jax.device_get((self.high, self.low))
-        return [np.asarray(part, np.float64)[trailing] for part in parts]
+        return [fetch(part, np.float64)[trailing] for part in (self.high, self.low)]
 
 
 def _extremes(values: NDArray[Any], used: Any) -> tuple[Any, Any]:

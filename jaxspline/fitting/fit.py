@@ -31,7 +31,7 @@ from jaxspline.support.batching import (
     query_batch,
     with_queries,
 )
-from jaxspline.support.compiling import compiled
+from jaxspline.support.compiling import compiled, fetch
 from jaxspline.support.groups import map_in_groups
 from jaxspline.support.indexing import Batched
 from jaxspline.support.pytree import Pytree, static
@@ -205,7 +205,7 @@ class Fit(Batched):
 
 def exponential(log_lam: Array) -> Any:
     if not out_of_reach(log_lam) and log_lam.dtype == np.float32:
-        logs = np.asarray(jax.device_get(log_lam), np.float64)
+        logs = fetch(log_lam, np.float64)
         if (np.isfinite(logs) & (abs(logs) > 87)).any():
             return np.exp(logs)
     return jnp.exp(log_lam)
@@ -213,11 +213,7 @@ def exponential(log_lam: Array) -> Any:
 
 def raise_if_failed(status: Array, on_host: bool) -> None:
     """One curve of host data fails loudly. Anything else carries its status."""
-    if (
-        on_host
-        and not (status.shape or is_traced(status))
-        and (code := int(jax.device_get(status)))
-    ):
+    if on_host and not status.shape and not is_traced(status) and (code := int(fetch(status))):
         raise ValueError(Status(code).message)
 
 

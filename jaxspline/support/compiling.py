@@ -1,10 +1,13 @@
-"""The way from the host into compiled code."""
+"""The way from the host into compiled code, and back."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -28,3 +31,17 @@ def sends_constants(function: Callable[Arguments, Result]) -> Callable[Arguments
 def compiled(function: Callable[Arguments, Result], **options: Any) -> Callable[Arguments, Result]:
     """`jax.jit`, for a function that is called from the host with our own NumPy constants."""
     return sends_constants(jax.jit(function, **options))
+
+
+def fetch(values: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
+    """Bring an array to the host on purpose, as `jax.device_get` does in ten times as long."""
+    with jax.transfer_guard_device_to_host("allow"):
+        return np.asarray(values, dtype)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> NDArray[Any]:
+    """Room that JAX's CPU back end reads in place. It copies any array not on a 64-byte line."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + 64, np.uint8)
+    start = -room.ctypes.data % 64
+    return room[start : start + size].view(dtype).reshape(shape)

@@ -7,6 +7,7 @@ import pytest
 
 import jaxspline as js
 from jaxspline.support import exporting
+from jaxspline.support.compiling import aligned_empty
 from tests.helpers import close
 from tests.kinds import AT, BASIS, KINDS, X, Y
 
@@ -126,10 +127,9 @@ def test_a_subclass_can_be_defined_again():
 def test_buffers_may_be_refilled_as_soon_as_a_call_returns(on_device):
     def aligned(values):
         """JAX reads such an array in place."""
-        room = np.empty(values.size + 16, np.float32)
-        start = -room.ctypes.data % 64 // 4
-        room[start : start + values.size] = values
-        return room[start : start + values.size]
+        room = aligned_empty(values.shape, values.dtype)
+        room[:] = values
+        return room
 
     x = np.linspace(0, 1, 250_000, dtype=np.float32)
     given = {"x": x, "y": np.sin(6 * x), "weights": 1 + x, "lam": np.float32([1]), "at": x}
