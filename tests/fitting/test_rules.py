@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.stats import norm
 
 import jaxspline as js
 from tests.helpers import AT, KNOTS, check_derivatives, close, sample
@@ -26,6 +27,18 @@ def test_infinite_lam_gives_the_least_squares_line(fitter, pick):
     fit = fitter(X, Y, lam=np.inf, weights=W)
     close(fit(AT), np.polyval(np.polyfit(X, Y, 1, w=np.sqrt(W)), AT), pick(1e-12, 1e-5))
     close(fit.df, 2, pick(1e-12, 1e-5))
+
+
+@both
+@pytest.mark.quick
+def test_bands_of_the_line_are_the_textbooks_at_any_level(fitter, pick):
+    fit = fitter(X, Y, lam=np.inf, weights=W)
+    coef, covariance = np.polyfit(X, Y, 1, w=np.sqrt(W), cov=True)
+    for deriv, rows in enumerate([np.c_[AT, AT**0], np.c_[AT**0, 0 * AT]]):
+        error = np.sqrt(np.einsum("ij,jk,ik->i", rows, covariance, rows))
+        for level in (0.5, 0.99):
+            expected = norm.interval(level, rows @ coef, error)
+            close(fit.interval(AT, level, deriv), expected, pick(1e-9, 1e-4))
 
 
 @both
