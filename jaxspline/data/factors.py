@@ -30,9 +30,8 @@ class Factor(NamedTuple):
 
 def is_factor(values: ArrayLike) -> bool:
     """Whether a column holds categories by its very type."""
-    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)) or isinstance(
-        values, Host
-    ):
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values))
+    if on_device or isinstance(values, Host):
         return False
     if (series := as_series(values)) is not None:
         import narwhals.stable.v2 as nw
