@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import jaxspline as js
+from jaxspline.likelihoods.objective import Objective
 
 SECTIONS = {
     "Fitters": "smoothing_spline penalized_spline regression_spline interpolating_spline "
@@ -53,7 +54,8 @@ def members(kind: type, described: dict) -> list[str]:
         function = getattr(member, "fget", None) or getattr(member, "__func__", member)
         public = not name.startswith("_") or name == "__call__"
         ours = inspect.isfunction(function) and function.__module__.startswith("jaxspline")
-        if not (public and ours):
+        # The steps of a loss are the fitters' business.
+        if not (public and ours) or (hasattr(Objective, name) and issubclass(kind, Objective)):
             continue
         if function in described:
             shared.setdefault(described[function], []).append(f"`{name}`")

@@ -3,8 +3,6 @@
 import importlib
 from types import ModuleType
 
-from jaxspline.additive.fit import AdditiveFit
-from jaxspline.additive.fitters import additive_model, grid_spline, surface_spline
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.bspline import BSplineBasis
 from jaxspline.bases.knots import knots_from_logits, knots_to_logits, quantile_knots, uniform_knots
@@ -18,19 +16,21 @@ from jaxspline.bases.unpenalized import Categorical
 from jaxspline.data.chunks import in_chunks
 from jaxspline.data.padding import pad_curves, pad_table
 from jaxspline.data.shift import Shift
-from jaxspline.fitting.fit import Fit
-from jaxspline.fitting.interpolating import interpolating_spline
-from jaxspline.fitting.penalized import penalized_spline
-from jaxspline.fitting.smoothing import smoothing_spline
+from jaxspline.fitters.additive import additive_model, grid_spline, surface_spline
+from jaxspline.fitters.additive_fit import AdditiveFit
+from jaxspline.fitters.fit import Fit
+from jaxspline.fitters.interpolating import interpolating_spline
+from jaxspline.fitters.penalized import penalized_spline
+from jaxspline.fitters.smoothing import smoothing_spline
+from jaxspline.knots.free_knots import free_knot_spline
+from jaxspline.likelihoods.losses import Asymmetric
+from jaxspline.likelihoods.quantile import Quantile
 from jaxspline.models.layers import SplineActivation, SplineLayer
 from jaxspline.models.monotone import MonotoneSpline
 from jaxspline.models.priors import CentredBasis, SmoothPrior
-from jaxspline.objectives.losses import Asymmetric
-from jaxspline.objectives.quantile import Quantile
 from jaxspline.polynomial.curve import PiecewisePolynomial
 from jaxspline.storage.files import load, save
 from jaxspline.support.status import Status
-from jaxspline.tuning.free_knots import free_knot_spline
 from jaxspline.tuning.held_out import Blocks
 from jaxspline.tuning.loss import validation_loss
 from jaxspline.tuning.regression import regression_spline

@@ -12,11 +12,11 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, RegressorMixin, Tr
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxspline as js
-from jaxspline.additive.terms import parse_bases
 from jaxspline.bases.lookups import by_term
 from jaxspline.bases.unpenalized import Line
 from jaxspline.data.arrays import ArrayLike
 from jaxspline.support.checks import one_of
+from jaxspline.terms.reading import parse_bases
 
 
 class SplineRegressor(RegressorMixin, BaseEstimator):

@@ -10,7 +10,7 @@ from jax.extend.core import jaxprs_in_params
 from scipy.interpolate import CubicSpline, make_lsq_spline
 
 import jaxspline as js
-from jaxspline.solvers import sweeps
+from jaxspline.solvers.kalman import filters
 from tests.helpers import AT, KNOTS, check_derivatives, close, known, sample, scipy_basis
 
 BASIS = js.BSplineBasis(KNOTS)
@@ -26,8 +26,8 @@ def as_on_gpu(monkeypatch):
 
 @pytest.fixture
 def tiny_blocks(as_on_gpu, monkeypatch):
-    monkeypatch.setattr(sweeps, "LONG", 2)
-    monkeypatch.setattr(sweeps, "GPU_BLOCK", 3)
+    monkeypatch.setattr(filters, "LONG", 2)
+    monkeypatch.setattr(filters, "GPU_BLOCK", 3)
 
 
 def test_blocks_give_the_exact_answers_on_hard_inputs(tiny_blocks, pick):

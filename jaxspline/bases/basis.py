@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 
 from jaxspline.bases import penalties
 from jaxspline.data.arrays import ArrayLike, Values, precision, read
@@ -19,12 +20,11 @@ from jaxspline.data.origin import Origin, Points
 from jaxspline.polynomial import powers
 from jaxspline.polynomial.curve import batch_note
 from jaxspline.polynomial.pieces import Pieces, place
-from jaxspline.polynomial.spans import Frame, centred_frame, in_order, read_knots
+from jaxspline.polynomial.spans import Frame, in_order, local_frame, read_knots, wide_spans
 from jaxspline.polynomial.sums import rows_at
 from jaxspline.support.arrays import (
     common_precision,
     exceeds,
-    frozen,
     is_traced,
     matmul,
     nan_unless,
@@ -33,7 +33,7 @@ from jaxspline.support.arrays import (
 )
 from jaxspline.support.batching import Shape, map_batch, query_batch, with_queries
 from jaxspline.support.checks import whole_number
-from jaxspline.support.compiling import compiled
+from jaxspline.support.compiling import FEW_NUMBERS, compiled
 from jaxspline.support.indexing import Batched
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status
@@ -73,6 +73,9 @@ class Lookup(Pytree):
     """One row of a basis, ready to give its live functions at many points."""
 
     knots: Array
+    # The same, but sending a point at the far end of a wide end span to the tail. The tail's value
+    # and slope are exact there, and the span's would cancel.
+    breaks: Array
     frame: Frame
     defined: Array
     indices: Array
@@ -81,9 +84,27 @@ class Lookup(Pytree):
     periodic: bool = static()
     only_at_knots: bool = static()
 
+    def combine(self, coef: Array) -> Array:
+        """The polynomials of the curve with these coefficients; further axes of coef come last."""
+        return Live(self.indices[:, 0], self.polynomials).combine(coef)
+
+    def place(self, x: Array, deriv: int) -> tuple[Array, Array, Array]:
+        """Each point's piece, its coordinate there, and whether the basis is defined at it."""
+        knots = self.breaks if deriv < 2 else self.knots
+        return place(knots, self.frame, self.defined, x, self.periodic)
+
+    def curve(self, coef: Array) -> Pieces:
+        """The pieces of the curve with these coefficients."""
+        live = take(coef, self.indices)
+        finite = jnp.isfinite(live)
+        table = (self.polynomials * jnp.where(finite, live, 0)[:, :, None]).sum(axis=1)
+        table = nan_unless((self.defined & finite.all(axis=1))[:, None], table)
+        drift = jnp.zeros(1, coef.dtype) if self.periodic else None
+        return Pieces(self.knots, self.frame, table, drift)
+
     def at(self, x: Array, deriv: int) -> tuple[Array, Array, Array]:
         """Each point's piece, the values there, and whether those mean anything."""
-        piece, t, valid = place(self.knots, self.frame, self.defined, x, self.periodic)
+        piece, t, valid = self.place(x, deriv)
         if self.only_at_knots:
             valid &= x == take(self.knots, jnp.maximum(piece - 1, 0))
         table = powers.differentiate(self.polynomials, deriv, self.frame.scale[:, None])
@@ -238,12 +259,22 @@ class Basis(Batched):
 
     def _standardized(self, x: Array) -> Array:
         """x in fixed units of half the range, from the middle knot, where digits matter most."""
-        knots = frozen(self.offsets)
+        knots = stop_gradient(self.offsets)
         return 2 * (x - knots[knots.size // 2]) / (knots[-1] - knots[0])
 
     def _frame(self) -> Frame:
         """Held fixed, so that gradients reach the knots through the small table of pieces alone."""
-        return frozen(centred_frame(self.offsets))
+        return local_frame(stop_gradient(self.offsets), self.degree)
+
+    def _breaks(self) -> Array:
+        knots = self.offsets
+        if self.extrapolate not in ("linear", "polynomial") or not self.degree:
+            return knots
+        knots = stop_gradient(knots)
+        wide, first, last = wide_spans(knots, self.degree)[1], knots == knots[0], knots == knots[-1]
+        moves = (first & (wide & first[:-1]).any()) | (last & (wide & last[1:]).any())
+        inwards = jnp.nextafter(knots, jnp.where(first, knots[-1], knots[0]))
+        return jnp.where(moves & (knots != 0), inwards, knots)
 
     def _defined(self) -> Array:
         """Which pieces have values."""
@@ -258,7 +289,7 @@ class Basis(Batched):
         if self.extrapolate in ("polynomial", "periodic"):
             return self._on_spans(span, frame)
         # Expand a tail about its end knot, cut the series short, then move to the tail's frame.
-        about = frame.anchor.at[0].set(knots[0]).at[-1].set(knots[-1])
+        about = jnp.concatenate([knots[:1], frame.anchor[1:-1], knots[-1:]])
         live = self._on_spans(span, Frame(about, frame.scale))
         piece, power = np.ogrid[: knots.size + 1, : self.degree + 1]
         terms = {"linear": 2, "constant": 1}.get(self.extrapolate, 0)
@@ -266,25 +297,25 @@ class Basis(Batched):
         polynomials = jnp.where(kept[:, None, :], live.polynomials, 0)
         if self.degree and terms == 2:
             shift = (frame.anchor - about) / frame.scale
-            polynomials = polynomials.at[..., 0].add(polynomials[..., 1] * shift[:, None])
+            moved = polynomials[..., 1:2] * shift[:, None, None]
+            polynomials += jnp.where(power[None] == 0, moved, 0)
         return Live(live.first, polynomials)
 
     def _curve(self, coef: Array) -> Pieces:
         """The pieces of the curve with these coefficients."""
-        ok, basis = self._checked()
-        frame = basis._frame()
-        live = basis._live(frame)
-        finite = jnp.isfinite(coef)
-        defined = ok & basis._defined() & take(finite, live.indices(self.size)).all(axis=1)
-        table = nan_unless(defined[:, None], live.combine(jnp.where(finite, coef, 0)))
-        drift = jnp.zeros(1, coef.dtype) if self.periodic else None
-        return Pieces(basis.offsets, frame, table, drift)
+        return self._lookup().curve(coef)
 
     def _lookup(self) -> Lookup:
         ok, basis = self._checked()
         frame = basis._frame()
         live = basis._live(frame)
-        tables = (basis.offsets, frame, ok & basis._defined(), live.indices(self.size))
+        tables = (
+            basis.offsets,
+            basis._breaks(),
+            frame,
+            ok & basis._defined(),
+            live.indices(self.size),
+        )
         return Lookup(*tables, live.polynomials, self.size, self.periodic, self._only_at_knots)
 
     def _live_at(self, x: Array, deriv: int) -> tuple[Array, Array]:
@@ -319,12 +350,12 @@ def at_points(function: Callable[[Basis, Array], Any], basis: Basis, points: Poi
     return map_batch(one, (basis, batch), *with_queries(batch, points))
 
 
-@partial(compiled, static_argnames="deriv")
+@partial(compiled, brief_up_to=FEW_NUMBERS, static_argnames="deriv")
 def _local_design(basis: Basis, points: Points, deriv: int) -> tuple[Array, Array]:
     return at_points(lambda basis, x: basis._local(x, deriv), basis, points)
 
 
-@partial(compiled, static_argnames="deriv")
+@partial(compiled, brief_up_to=FEW_NUMBERS, static_argnames="deriv")
 def _dense_design(basis: Basis, points: Points, deriv: int) -> Array:
     indices, values = _local_design(basis, points, deriv)
     if values.shape[-1] == basis.size and not basis.periodic:
@@ -333,7 +364,7 @@ def _dense_design(basis: Basis, points: Points, deriv: int) -> Array:
     return nan_unless(~jnp.isnan(values[..., :1]), design)
 
 
-@partial(compiled, static_argnames="penalty")
+@partial(compiled, brief_up_to=FEW_NUMBERS, static_argnames="penalty")
 def _penalty_matrix(basis: Basis, penalty: penalties.Penalty) -> Array:
     rows = (*basis.batch_shape, basis.size)
     check_dense(rows, (basis.degree + 1) * basis.size, "Use spline.roughness(), which needs none")

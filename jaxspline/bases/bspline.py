@@ -8,7 +8,7 @@ from jaxspline.bases.basis import Basis, Live
 from jaxspline.bases.recursion import cox_de_boor, knot_windows, power_coefficients
 from jaxspline.data.arrays import ArrayLike
 from jaxspline.polynomial.spans import Frame
-from jaxspline.support.arrays import divide
+from jaxspline.support.arrays import safe_divide
 from jaxspline.support.checks import one_of, whole_number
 from jaxspline.support.compiling import sends_constants
 
@@ -87,4 +87,4 @@ class BSplineBasis(Basis):
             return lower, jnp.zeros_like(working)
         knots = self._extended()[1:-1]
         widths = knots[self.degree :] - knots[: -self.degree]
-        return lower, divide(self.degree * jnp.diff(working), widths)
+        return lower, safe_divide(self.degree * jnp.diff(working), widths)

@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.lax import stop_gradient
 
 from jaxspline.data.arrays import ArrayLike, Host, cast, is_dated, precision, read
 from jaxspline.data.dates import as_dates
 from jaxspline.data.origin import Origin
 from jaxspline.polynomial.spans import in_order, read_knots
-from jaxspline.support.arrays import frozen, with_value
+from jaxspline.support.arrays import with_value
 from jaxspline.support.checks import whole_number
 from jaxspline.support.compiling import compiled, sends_constants
 from jaxspline.support.sorting import sort
@@ -125,7 +126,7 @@ def spread(lo: Any, hi: Any, fractions: Any, xp: Any = jnp) -> Any:
     knots = xp.concatenate([(lo + (hi - lo) * fractions)[..., :-1], hi[..., -1:]], axis=-1)
     if xp is np:
         return np.where(ok, np.minimum(np.maximum.accumulate(knots, axis=-1), hi), np.nan)
-    ordered = jnp.minimum(lax.cummax(frozen(knots), axis=knots.ndim - 1), hi)
+    ordered = jnp.minimum(lax.cummax(stop_gradient(knots), axis=knots.ndim - 1), hi)
     return jnp.where(ok, with_value(ordered, knots), jnp.nan)
 
 
@@ -176,7 +177,7 @@ def _free_fraction(min_gap: float, gaps: int) -> float:
 
 
 def _constant(value: Any, xp: Any) -> Any:
-    return value if xp is np else frozen(value)
+    return value if xp is np else stop_gradient(value)
 
 
 def widen(lo: Any, hi: Any, xp: Any = jnp) -> tuple[Any, Any]:

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 
 from jaxspline.bases.basis import Lookup
 from jaxspline.bases.penalties import scatter_rows
 from jaxspline.polynomial.sums import map_chunks, rows_at
-from jaxspline.support.arrays import frozen, matmul, nan_unless, take
+from jaxspline.support.arrays import matmul, nan_unless, take
 from jaxspline.support.pytree import Pytree, static
 
 # Of a derivative, in each column.
@@ -121,5 +122,5 @@ class Lookups(Pytree):
 
     def unit(self, deriv: Orders) -> Array:
         """What takes the units of x out of this derivative."""
-        ranges = [frozen(axis.knots[-1] - axis.knots[0]) for axis in self.axes]
+        ranges = [stop_gradient(axis.knots[-1] - axis.knots[0]) for axis in self.axes]
         return functools.reduce(jnp.multiply, map(operator.pow, ranges, deriv))

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 
 from jaxspline.polynomial import powers
-from jaxspline.polynomial.spans import Frame, centred_frame
-from jaxspline.support.arrays import frozen, root
+from jaxspline.support.arrays import safe_sqrt
 from jaxspline.support.checks import one_of, whole_number
 
 if TYPE_CHECKING:
-    from jaxspline.bases.basis import Basis
+    from jaxspline.bases.basis import Basis, Lookup
 
 
 def scatter_rows(indices: Array, values: Array, size: int) -> Array:
@@ -48,13 +48,13 @@ class Penalty(NamedTuple):
         """What an unpenalized fit minimises where it has no data."""
         return Penalty("derivative", min(degree, 2)) if degree else Penalty("difference", 1)
 
-    def for_fit(self, basis: "Basis") -> tuple[Array, Array]:
+    def for_fit(self, basis: "Basis", lookup: "Lookup | None" = None) -> tuple[Array, Array]:
         """The unit-free root and the null space; of differences where there is no derivative.
 
         Such a fit is a fault unless lam is zero, when the penalty only bridges empty spans.
         """
         own = (
-            self.root(basis, frozen(basis.offsets[-1] - basis.offsets[0])),
+            self.root(basis, stop_gradient(basis.offsets[-1] - basis.offsets[0]), lookup),
             self.null_space(basis),
         )
         spare = Penalty("difference", self.order)
@@ -77,19 +77,21 @@ class Penalty(NamedTuple):
         at_seam = basis.periodic and ends >= too_many
         return ~(((first == last) & inside).any() | at_seam)
 
-    def root(self, basis: "Basis", unit: Array | float) -> Array:
+    def root(self, basis: "Basis", unit: Array | float, lookup: "Lookup | None" = None) -> Array:
         """The rows D, for x measured in multiples of `unit`."""
         if self.kind == "difference":
             return _differences(basis, self.order)
         # Gauss quadrature with this many nodes is exact on each span.
         knots = basis.offsets
         nodes, weights = powers.gauss_rule(basis.degree - self.order + 1, knots)
-        frame = Frame(*(part[1:-1] for part in centred_frame(knots)))
-        live = basis._on_spans(jnp.arange(knots.size - 1, dtype=jnp.int32), frame)
-        slopes = powers.differentiate(live.polynomials, self.order, frame.scale[:, None] / unit)
-        share = root(jnp.diff(knots)[:, None] / unit * weights[None, :] / 2)
-        values = powers.horner(slopes[:, None], nodes[None, :, None]) * share[:, :, None]
-        rows = scatter_rows(live.indices(basis.size)[:, None], values, basis.size)
+        lookup = basis._lookup() if lookup is None else lookup
+        anchor, scale = (part[1:-1, None] for part in lookup.frame)
+        half = jnp.diff(knots)[:, None] / 2
+        t = ((knots[:-1, None] - anchor + half) + half * nodes[None, :]) / scale
+        slopes = powers.differentiate(lookup.polynomials[1:-1], self.order, scale / unit)
+        share = safe_sqrt(half / unit * weights[None, :])
+        values = powers.horner(slopes[:, None], t[:, :, None]) * share[:, :, None]
+        rows = scatter_rows(lookup.indices[1:-1, None], values, basis.size)
         return rows.reshape(-1, basis.size)
 
     def null_space(self, basis: "Basis") -> Array:
@@ -107,7 +109,7 @@ class Penalty(NamedTuple):
             The log of the factor on lam when `unit` is the knots' range, and the log of the
             determinant that turns `null_space` into plain powers of x or of the index.
         """
-        log_range = frozen(jnp.log(basis.offsets[-1] - basis.offsets[0]))
+        log_range = stop_gradient(jnp.log(basis.offsets[-1] - basis.offsets[0]))
         degrees = math.comb(self.null_space(basis).shape[1], 2)
         if self.kind == "derivative":
             return (2 * self.order - 1) * log_range, degrees * (log_range - math.log(2))

@@ -10,7 +10,7 @@ from jaxspline.bases.basis import Basis, Live
 from jaxspline.bases.recursion import cox_de_boor, knot_windows
 from jaxspline.data.arrays import ArrayLike
 from jaxspline.polynomial.spans import Frame
-from jaxspline.support.arrays import divide
+from jaxspline.support.arrays import safe_divide
 
 
 def extend(knots: Any, degree: int, xp: Any = jnp) -> Any:
@@ -55,4 +55,4 @@ class PeriodicBasis(Basis):
         knots = self._extended()[1:]
         widths = knots[self.degree : self.degree + self.size] - knots[: self.size]
         steps = jnp.roll(working, -1) - working
-        return self._replace(degree=self.degree - 1), divide(self.degree * steps, widths)
+        return self._replace(degree=self.degree - 1), safe_divide(self.degree * steps, widths)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import scatter_rows
@@ -18,12 +19,11 @@ from jaxspline.polynomial.pieces import evaluate
 from jaxspline.polynomial.spans import find_piece
 from jaxspline.support.arrays import (
     common_precision,
-    divide,
     epsilon,
-    frozen,
     nan_unless,
     out_of_reach,
-    root,
+    safe_divide,
+    safe_sqrt,
 )
 from jaxspline.support.compiling import compiled
 
@@ -72,23 +72,25 @@ def _project(curve: Curve, basis: Basis, periods: int) -> Spline:
     ok, safe = basis._checked()
     keeps_level = basis.extrapolate != "zero"
     pieces = curve._pieces() if keeps_level else curve._levelled_pieces()
-    own, other = frozen((curve._origin, basis.origin))
+    own, other = stop_gradient((curve._origin, basis.origin))
     shift = (own.high - other.high) + (own.low - other.low)
     lo, hi, inner = safe.offsets[0], safe.offsets[-1], pieces.knots + shift
     if periods:
         period = inner[-1] - inner[0]
-        turns = frozen(jnp.floor((lo - inner[0]) / period)) + jnp.arange(
+        turns = stop_gradient(jnp.floor((lo - inner[0]) / period)) + jnp.arange(
             periods + 1, dtype=lo.dtype
         )
         inner = (inner[None, :] + turns[:, None] * period).ravel()
         ok &= hi - lo <= periods * period * (1 + 8 * epsilon(lo))
-    inner = jnp.where(inner > lo, jnp.where(inner < hi, inner, frozen(hi)), frozen(lo))
+    inner = jnp.where(
+        inner > lo, jnp.where(inner < hi, inner, stop_gradient(hi)), stop_gradient(lo)
+    )
     breaks = jnp.sort(jnp.concatenate([safe.offsets, inner]))
     nodes, weights = powers.gauss_rule(max(pieces.coef.shape[-1], basis.degree + 1), breaks)
     half = jnp.diff(breaks)[:, None] / 2
     x = (breaks[:-1, None] + half * (1 + nodes[None, :])).ravel()
     y = evaluate(pieces, x - shift)
-    weights = jnp.where(jnp.isnan(y), 0, (half / frozen(hi - lo) * weights[None, :]).ravel())
+    weights = jnp.where(jnp.isnan(y), 0, (half / stop_gradient(hi - lo) * weights[None, :]).ravel())
     y = jnp.where(jnp.isnan(y), 0, y)
     indices, values = safe._live_at(x, 0)
     values = jnp.where(jnp.isnan(values), 0, values)
@@ -97,8 +99,8 @@ def _project(curve: Curve, basis: Basis, periods: int) -> Spline:
         return jnp.zeros(basis.size, y.dtype).at[indices].add(terms)
 
     # Scaled to a unit diagonal, the Gram matrix of B-splines is well conditioned on any knots.
-    scale = frozen(divide(1.0, root(gather(weights[:, None] * values**2))))
-    size = frozen(jnp.maximum(abs(y).max(), jnp.finfo(y.dtype).tiny))
+    scale = stop_gradient(safe_divide(1.0, safe_sqrt(gather(weights[:, None] * values**2))))
+    size = stop_gradient(jnp.maximum(abs(y).max(), jnp.finfo(y.dtype).tiny))
 
     def curve_at_nodes(unknowns: Array) -> Array:
         return (values * (scale * unknowns)[indices]).sum(axis=1)

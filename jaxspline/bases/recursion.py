@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxspline.polynomial.powers import pad_last
 from jaxspline.polynomial.spans import Frame
-from jaxspline.support.arrays import divide
+from jaxspline.support.arrays import safe_divide
 
 
 def knot_windows(extended: Array, first: Array, width: int) -> Array:
@@ -32,15 +32,15 @@ def cox_de_boor(windows: Array, frame: Frame) -> Array:
         Shape (spans, degree + 1 functions, degree + 1 powers).
     """
     degree = windows.shape[1] // 2
-    start = jnp.zeros_like(frame.anchor, shape=(len(windows), degree + 1, degree + 1))
-    start = start.at[:, 0, 0].set(1)
+    start = jnp.ones_like(frame.anchor, shape=(len(windows), 1, 1))
+    start = jnp.pad(start, ((0, 0), (0, degree), (0, degree)))
     if not degree:
         return start
     anchor, scale = frame.anchor[:, None, None], frame.scale[:, None, None]
 
     def raise_degree(splines: Array, ends: tuple[Array, Array]) -> tuple[Array, None]:
         left, right = (end[:, :, None] for end in ends)
-        share = divide(1.0, right - left)
+        share = safe_divide(1.0, right - left)
         sloped = (scale * share) * pad_last(splines[..., :-1], 1, 0)
         rising = ((anchor - left) * share) * splines + sloped
         falling = ((right - anchor) * share) * splines - sloped

@@ -13,9 +13,9 @@ from jaxspline.bases.basis import Basis
 from jaxspline.data.arrays import ArrayLike, Values, cast, precision, read
 from jaxspline.data.origin import Origin, Points
 from jaxspline.polynomial.curve import Curve, batch_note
-from jaxspline.polynomial.pieces import Pieces
+from jaxspline.polynomial.pieces import Pieces, evaluate
 from jaxspline.polynomial.spans import find_piece
-from jaxspline.support.arrays import common_precision, frozen_unless, nan_unless, take
+from jaxspline.support.arrays import common_precision, nan_unless, stop_gradient_unless, take
 from jaxspline.support.batching import (
     Shape,
     batch_shape,
@@ -25,7 +25,7 @@ from jaxspline.support.batching import (
     rows_are_equal,
 )
 from jaxspline.support.checks import whole_number
-from jaxspline.support.compiling import compiled
+from jaxspline.support.compiling import FEW_NUMBERS, compiled
 from jaxspline.support.devices import Argument
 from jaxspline.support.groups import Shortcut, map_in_groups
 from jaxspline.support.indexing import select
@@ -87,6 +87,11 @@ class Spline(Curve):
 
     def _pieces(self) -> Pieces:
         return self.basis._curve(self.working)
+
+    def _at(self, x: Array, deriv: int) -> Array:
+        lookup = self.basis._lookup()
+        knots = lookup.breaks if deriv < 2 else lookup.knots
+        return evaluate(lookup.curve(self.working)._replace(knots=knots), x, deriv)
 
     def _offsets(self, points: Points) -> Array:
         x = super()._offsets(points)
@@ -175,16 +180,16 @@ def assemble_spline(basis: Basis, working: Array, level: Origin | None = None) -
     return Spline._assemble(basis=basis, working=working, level=level)
 
 
-@compiled
+@partial(compiled, brief_up_to=FEW_NUMBERS)
 def _in_bsplines(spline: Spline) -> tuple[Basis, Array, Origin]:
     return spline._map(lambda one: (*one.basis._in_bsplines(one.working), one.level))
 
 
-@partial(compiled, static_argnames="order")
+@partial(compiled, brief_up_to=FEW_NUMBERS, static_argnames="order")
 def _derivative(spline: Spline, order: int) -> Spline:
     def one(spline: Spline) -> Spline:
         ok = spline.basis._checked()[0] & jnp.isfinite(spline.working).all()
-        basis, working = frozen_unless(ok, (spline.basis, spline.working))
+        basis, working = stop_gradient_unless(ok, (spline.basis, spline.working))
         for _ in range(order):
             basis, working = basis._in_bsplines(working)
             basis, working = basis._differentiate(working)

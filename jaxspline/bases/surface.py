@@ -16,7 +16,7 @@ from jaxspline.data.origin import Origin
 from jaxspline.polynomial.curve import batch_note
 from jaxspline.support.arrays import common_precision, nan_unless
 from jaxspline.support.batching import Shape, map_batch, with_queries
-from jaxspline.support.compiling import compiled, sends_constants
+from jaxspline.support.compiling import FEW_NUMBERS, compiled, sends_constants
 from jaxspline.support.indexing import Batched, select
 
 
@@ -97,7 +97,7 @@ class Surface(Batched):
         return f"{len(self.basis.axes)} columns, size={self.basis.size}{batch_note(self)}"
 
 
-@partial(compiled, static_argnames="deriv")
+@partial(compiled, brief_up_to=FEW_NUMBERS, static_argnames="deriv")
 def _evaluate(surface: Surface, points: Coordinates, deriv: Orders) -> Array:
     def one(basis: AdditiveBasis, own: tuple[Array, Origin], points: Coordinates) -> Array:
         values = basis._lookups().values(own[0], basis._offsets(points), deriv)

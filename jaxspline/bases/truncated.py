@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 
 from jaxspline.bases.bspline import BSplineBasis
 from jaxspline.bases.penalties import Penalty
@@ -14,7 +15,7 @@ from jaxspline.bases.recursion import power_coefficients
 from jaxspline.data.arrays import ArrayLike, Host, Values, cast
 from jaxspline.data.origin import Origin
 from jaxspline.polynomial import powers
-from jaxspline.support.arrays import frozen, matmul, nan_unless, out_of_reach, root, take
+from jaxspline.support.arrays import matmul, nan_unless, out_of_reach, safe_sqrt, take
 from jaxspline.support.batching import map_batch
 from jaxspline.support.compiling import compiled, sends_constants
 
@@ -79,9 +80,9 @@ class TruncatedPowerBasis(BSplineBasis):
         nodes, weights = powers.gauss_rule(self.degree - penalty.order + 1, self.offsets)
         half = jnp.diff(self.offsets)[:, None] / 2
         x = self.offsets[:-1, None] + half * (1 + nodes[None, :])
-        return self._local(x.ravel(), penalty.order)[1] * root(half * weights[None, :]).reshape(
-            -1, 1
-        )
+        return self._local(x.ravel(), penalty.order)[1] * safe_sqrt(
+            half * weights[None, :]
+        ).reshape(-1, 1)
 
     def _working_of(self, coef: Values, dtype: np.dtype) -> Values:
         if isinstance(coef, Host) and not out_of_reach(self):
@@ -104,7 +105,10 @@ class TruncatedPowerBasis(BSplineBasis):
         constants = jax.tree.leaves((self.origin, level))
         lo, high, low, level_high, level_low = (
             xp.broadcast_to(xp.asarray(part, dtype), taylor.shape[:-1])
-            for part in (self.offsets[..., 0], *(frozen(constants) if xp is jnp else constants))
+            for part in (
+                self.offsets[..., 0],
+                *(stop_gradient(constants) if xp is jnp else constants),
+            )
         )
         terms = [taylor[..., power] for power in range(self.degree + 1)]
         for done in range(self.degree):  # re-expand about x = 0 by synthetic division

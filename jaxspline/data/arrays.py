@@ -239,6 +239,12 @@ def precision(*inputs: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) >= 8 else np.float32)
 
 
+def unrounded(values: Values, dtype: np.dtype) -> Any:
+    """`cast`, except that host values in float64 stay so, for `in_float64`."""
+    wide = isinstance(values, Host) and values.value.dtype == np.float64
+    return cast(values, np.dtype(np.float64) if wide else dtype)
+
+
 def cast(values: Values | NDArray[Any], dtype: np.dtype) -> Any:
     """An array of this dtype, on the host or device where the values are.
 

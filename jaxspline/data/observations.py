@@ -1,7 +1,7 @@
 """The one intake. Every fitter reads its x, y and weights here, with one column of x or many.
 
 Observations  as the user gave them, with every digit and with their shapes checked
-Data          the same in the working precision, on their way into compiled code
+Data          the same as plain arrays, on their way into compiled code
 Sample        one curve's, with absent rows masked and any fault found
 """
 
@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxspline.data.arrays import ArrayLike, Host, Values, cast, precision, read
+from jaxspline.data.arrays import ArrayLike, Host, Values, precision, read, unrounded
 from jaxspline.data.origin import Origin, Points
 from jaxspline.data.rows import along_axis, usable_rows
 from jaxspline.data.sample import Data
@@ -24,7 +24,8 @@ from jaxspline.support.arrays import near_host
 from jaxspline.support.batching import Shape, batch_shape
 from jaxspline.support.pytree import static
 
-# What sets the origin of y: the rows in use, only the typical ones among them, or nothing.
+# What sets the origin of a y that has more digits than float64: the rows in use, only the typical
+# ones among them, or nothing.
 Centring = Literal["used", "typical", "zero"]
 
 
@@ -131,18 +132,23 @@ class Observations:
         return used.any(axis=tuple(np.flatnonzero(np.equal(own, 1)))).reshape(shape)
 
     def own_origin(
-        self, column: int, dtype: np.dtype, *, periodic: bool = False
+        self, column: int, dtype: np.dtype, *, periodic: bool = False, exact: bool = False
     ) -> tuple[Origin, Points]:
         """An origin that the rows in use set for a column, and its points measured from there."""
-        origin, offsets = self._split(column, dtype, not (periodic or self._seen), periodic)
+        typical = not (periodic or self._seen)
+        origin, offsets = self._split(column, dtype, typical, periodic=periodic, exact=exact)
         return origin, Points((offsets,), True)
 
     def with_own_origin(
-        self, *, centring: Centring = "used", periodic: bool = False
+        self, *, centring: Centring = "used", periodic: bool = False, exact: bool = False
     ) -> tuple[Origin, Data]:
-        """For one column, where each curve is to have its own knots."""
+        """For one column, where each curve is to have its own knots.
+
+        Args:
+            exact: keep every digit of x. Otherwise it is rounded as knots and queries are.
+        """
         dtype = self.precision()
-        origin, x = self.own_origin(0, dtype, periodic=periodic)
+        origin, x = self.own_origin(0, dtype, periodic=periodic, exact=exact)
         return origin, self.to_data([x], dtype, centring)
 
     def with_one_origin(self) -> tuple[Origin, Data]:
@@ -158,7 +164,7 @@ class Observations:
     def to_data(
         self, columns: Sequence[Points], dtype: np.dtype, centring: Centring = "used"
     ) -> Data:
-        """With the columns as placed against their knots, and y less its own origin."""
+        """With the columns as placed against their knots, and y less any origin that it needs."""
         for name, values in (("y", self.y), ("weights", self.weights)):
             if isinstance(values, Host) and values.value.itemsize > dtype.itemsize:
                 size = np.fmax.reduce(abs(values.value), axis=None)
@@ -166,12 +172,27 @@ class Observations:
                     raise ValueError(
                         f"{name} is at most {size:.2g}, too small for float32. Rescale it."
                     )
-        if centring == "zero":
-            origin, y = Origin.zero(self.y.shape[:-1], dtype), cast(self.y, dtype)
+        beyond_float64 = isinstance(self.y, Host) and self.y.remainder is not None
+        if beyond_float64 and centring != "zero":
+            origin, y = self._split(
+                None, dtype, centring == "typical" or not self._seen, exact=True
+            )
         else:
-            origin, y = self._split(None, dtype, centring == "typical" or not self._seen)
-        weights = None if self.weights is None else cast(self.weights, dtype)
-        return Data(tuple(columns), y, origin, weights, self.grid)
+            origin, y = Origin.zero(self.y.shape[:-1], dtype), unrounded(self.y, dtype)
+        weights = None if self.weights is None else unrounded(self.weights, dtype)
+        return Data(tuple(columns), y, origin, weights, dtype.name, self.grid, self._gaps_alike())
+
+    def _gaps_alike(self) -> bool | None:
+        """Whether y is absent in the same rows for every curve, for many curves with the same x.
+
+        It is None for any other batch, or if the host cannot see.
+        """
+        shared = all(part.ndim == 1 for part in self.parts if part is not self.y)
+        if not (shared and math.prod(self.y.shape[:-1]) >= 100 and near_host(self.y)):
+            return None
+        y = self.y.value if isinstance(self.y, Host) else np.asarray(self.y)
+        finite = np.isfinite(y).reshape(-1, self.length)
+        return bool(finite.all() or ((finite == finite[:1]).all() and not np.isinf(y).any()))
 
     @property
     def _seen(self) -> bool:
@@ -179,14 +200,14 @@ class Observations:
         return all(map(near_host, self.parts))
 
     def _split(
-        self, column: int | None, dtype: np.dtype, only_typical: bool, periodic: bool = False
+        self, column: int | None, dtype: np.dtype, only_typical: bool, **options: bool
     ) -> tuple[Origin, Any]:
         values, used = self.y if column is None else self.columns[column], np.True_
         if isinstance(values, Host) and values.needs_origin(dtype):
             used = self.used(column)
             if only_typical:
                 used = _typical(np.where(used, values.minus(), np.nan))
-        return Origin.split(values, dtype, used, periodic=periodic)
+        return Origin.split(values, dtype, used, **options)
 
 
 def _typical(values: Any) -> Any:

@@ -6,16 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.lax import stop_gradient
 from numpy.typing import NDArray
 
 from jaxspline.data.arrays import Host, Values, cast, is_dated
 from jaxspline.data.dates import as_dates
-from jaxspline.support.arrays import frozen, out_of_reach, variation
+from jaxspline.support.arrays import out_of_reach, variation
 from jaxspline.support.compiling import fetch
+from jaxspline.support.float64 import nearest_in
 from jaxspline.support.pytree import Pytree, static
 
 # Values this many times further from zero than from each other get an origin.
 _FAR = 8
+# The same for the middle three quarters of the values, as judged from this many of them.
+_VERY_FAR, _SAMPLED = 256, 31
 
 
 def far_offset(least: Any, greatest: Any, xp: Any = jnp) -> Any:
@@ -67,16 +71,26 @@ class Origin(Pytree):
 
     @staticmethod
     def split(
-        values: Values, dtype: np.dtype, used: Any = True, *, periodic: bool = False
+        values: Values,
+        dtype: np.dtype,
+        used: Any = True,
+        *,
+        periodic: bool = False,
+        exact: bool = False,
     ) -> tuple["Origin", Any]:
-        """An origin for each row of values, set by the entries `used`, and the offsets from it."""
+        """An origin for each row of values, set by the entries `used`, and the offsets from it.
+
+        Args:
+            exact: leave the offsets of host values in float64.
+        """
         zeros = np.zeros(values.shape[:-1], dtype)
         origin = Origin(zeros, zeros, is_dated(values), zeros if periodic else None)
         if not (isinstance(values, Host) and values.needs_origin(dtype)):
             return origin, cast(values, dtype)
+        kept = values.value.dtype if exact and values.value.itemsize > dtype.itemsize else dtype
         rounded = values.value if values.remainder is None else values.minus()
         with np.errstate(invalid="ignore", over="ignore"):
-            least, greatest = _extremes(rounded, used)
+            least, greatest = _range_for_origin(rounded, used)
             target = far_offset(least, greatest, np)
             if target.any():
                 high = target.astype(dtype)
@@ -87,7 +101,12 @@ class Origin(Pytree):
                 least, greatest = _extremes(rounded, used)
                 error = (greatest - least) - (cast(greatest, dtype) - cast(least, dtype))
                 origin = origin._replace(period_error=cast(np.nan_to_num(error), dtype))
-        return origin, cast(rounded, dtype)
+        return origin, cast(rounded, kept)
+
+    def in_precision(self, dtype: str) -> "Origin":
+        """The same number, with as much of it in `high` as this precision can hold."""
+        high = nearest_in(self.high + self.low, dtype)
+        return self._replace(high=high, low=(self.high - high) + self.low)
 
     def checked(self, x: Values, name: str = "x") -> Values:
         if isinstance(x, Host) and x.dated != self.dated and not np.isnan(x.value).all():
@@ -129,7 +148,7 @@ class Origin(Pytree):
         first, *rest = points.terms
         if points.shifted:
             return first
-        high, low = frozen((self.high, self.low))
+        high, low = stop_gradient((self.high, self.low))
         if not rest:
             return (first - high) - low
         offsets = ((first - high) + (rest[0] - low)) + rest[1]
@@ -137,15 +156,15 @@ class Origin(Pytree):
             return offsets
         # The remainder of a float is exact, so each term is wrapped before they are added.
         period = jnp.where(cycle[-1] > cycle[0], cycle[-1] - cycle[0], 1)
-        whole = frozen(period)
+        whole = stop_gradient(period)
         phase = sum(lax.rem(term, whole) for term in (*points.terms, -high, -low))
         turns = jnp.where(jnp.isfinite(offsets), (offsets - phase) / whole, 0)
-        return phase - turns * (frozen(self.period_error) + variation(period))
+        return phase - turns * (stop_gradient(self.period_error) + variation(period))
 
     def add_to(self, offsets: Array) -> Array:
         """Offsets back in the user's units, rounded to their dtype. Batch axes lead."""
         trailing = (..., *[None] * (offsets.ndim - np.ndim(self.high)))
-        high, low = frozen((self.high, self.low))
+        high, low = stop_gradient((self.high, self.low))
         return (offsets + jnp.asarray(low)[trailing]) + jnp.asarray(high)[trailing]
 
     def restore(self, offsets: Any) -> Array | NDArray[Any]:
@@ -174,6 +193,20 @@ class Origin(Pytree):
     def _host_parts(self, offsets: Any) -> list[NDArray[Any]]:
         trailing = (..., *[None] * (offsets.ndim - np.ndim(self.high)))
         return [fetch(part, np.float64)[trailing] for part in (self.high, self.low)]
+
+
+def _range_for_origin(values: NDArray[Any], used: Any) -> tuple[Any, Any]:
+    """The range of each row, or of its bulk where a few strays, such as 0 for an unknown time,
+    would otherwise cost the bulk most of its digits.
+    """
+    whole, stride = _extremes(values, used), -(-values.shape[-1] // _SAMPLED)
+    used = used if np.ndim(used) == 0 else np.broadcast_to(used, values.shape)[..., ::stride]
+    ordered = np.sort(np.where(used, values[..., ::stride], np.nan), axis=-1)
+    count = (~np.isnan(ordered)).sum(axis=-1, keepdims=True)
+    trim = np.minimum((count + 4) // 8, ordered.shape[-1] - 1)
+    low, high = (np.take_along_axis(ordered, at, -1)[..., 0] for at in (trim, count - 1 - trim))
+    strays = (abs(low) > _VERY_FAR * (high - low)) & (high > low) & (far_offset(*whole, np) == 0)
+    return np.where(strays, low, whole[0]), np.where(strays, high, whole[1])
 
 
 def _extremes(values: NDArray[Any], used: Any) -> tuple[Any, Any]:

@@ -26,11 +26,16 @@ def along_axis(rows: Any, grid: Shape, column: int) -> Any:
 
 
 def usable_rows(
-    columns: Sequence[Any], y: Any, weights: Any, grid: Shape = (), xp: Any = jnp
+    columns: Sequence[Any],
+    y: Any,
+    weights: Any,
+    grid: Shape = (),
+    xp: Any = jnp,
+    limit: float = np.inf,
 ) -> Any:
-    """The rows that are neither absent nor at fault."""
-    conditions = [*by_row([xp.isfinite(x) for x in columns], grid, xp), xp.isfinite(y)]
-    conditions += [] if weights is None else [(weights > 0) & (weights < np.inf)]
+    """The rows that are neither absent nor at fault. A value as large as the limit is a fault."""
+    conditions = [*by_row([abs(x) < limit for x in columns], grid, xp), abs(y) < limit]
+    conditions += [] if weights is None else [(weights > 0) & (weights < limit)]
     return functools.reduce(xp.logical_and, xp.broadcast_arrays(*conditions))
 
 

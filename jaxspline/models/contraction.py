@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.lax import stop_gradient
 
 from jaxspline.bases.basis import Basis, Live
 from jaxspline.bases.recursion import cox_de_boor, power_coefficients
 from jaxspline.polynomial import powers
 from jaxspline.polynomial.spans import Frame, coordinate, find_piece, wrap
-from jaxspline.support.arrays import einsum, exceeds, frozen, matmul, stored, take
+from jaxspline.support.arrays import einsum, exceeds, matmul, stored, take
 from jaxspline.support.batching import first_row
 
 # With at most this many outputs, each looks up its own polynomials. More share a dense design.
@@ -126,7 +127,9 @@ def splines(basis: Basis, even: bool, coef: Array, x: Array) -> Array:
 
 def _even_piece(knots: Array, x: Array) -> Array:
     spans = knots.size - 1
-    inside = jnp.clip(frozen((x - knots[0]) * (spans / (knots[-1] - knots[0]))), 0, spans - 1)
+    inside = jnp.clip(
+        stop_gradient((x - knots[0]) * (spans / (knots[-1] - knots[0]))), 0, spans - 1
+    )
     return jnp.where(
         x < knots[0], 0, jnp.where(x > knots[-1], spans + 1, inside.astype(jnp.int32) + 1)
     )
@@ -166,7 +169,7 @@ def _cardinal_values(basis: Basis, x: Array) -> tuple[Array, list[Array]]:
     degree, spans, rule = basis.degree, basis.offsets.shape[-1] - 1, basis.extrapolate
     lo, hi = basis.offsets[None, :, 0], basis.offsets[None, :, -1]
     u = (x - lo) * (spans / (hi - lo))
-    first = jnp.clip(jnp.floor(frozen(u)), 0, spans - 1)
+    first = jnp.clip(jnp.floor(stop_gradient(u)), 0, spans - 1)
     inside = u if rule == "polynomial" else jnp.where(x < lo, 0, jnp.where(x > hi, spans, u))
     with jax.ensure_compile_time_eval():
         windows = jnp.arange(1 - degree, degree + 1, dtype=x.dtype)[None]

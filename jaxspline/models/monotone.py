@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.lax import stop_gradient
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.bspline import BSplineBasis
@@ -19,7 +20,7 @@ from jaxspline.models import grid
 from jaxspline.polynomial import powers
 from jaxspline.polynomial.pieces import Pieces, evaluate
 from jaxspline.polynomial.spans import find_piece
-from jaxspline.support.arrays import frozen, nan_unless, take
+from jaxspline.support.arrays import nan_unless, take
 from jaxspline.support.batching import Shape, map_batch, query_batch, with_queries
 from jaxspline.support.compiling import compiled, sends_constants
 from jaxspline.support.indexing import Batched
@@ -154,7 +155,7 @@ def _inverse(basis: Basis, coef: Array, slopes: Array, y: Array) -> Array:
     y = jnp.where(valid, y, 0)
 
     def solve(_: Any, start: Array) -> Array:
-        return _bisect(*frozen((pieces, y)))
+        return _bisect(*stop_gradient((pieces, y)))
 
     def tangent_solve(linear: Callable[[Array], Array], change: Array) -> Array:
         return change / linear(jnp.ones_like(change))

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 
 from jaxspline.bases.basis import Basis, at_points
 from jaxspline.bases.penalties import Penalty
@@ -14,14 +15,15 @@ from jaxspline.data.arrays import ArrayLike, Host, cast, precision, read
 from jaxspline.data.observations import Observations
 from jaxspline.data.origin import Origin, Points
 from jaxspline.data.sample import Data
-from jaxspline.fitting.fit import exponential, raise_if_failed
-from jaxspline.fitting.on_basis import OnBasis, data_for
-from jaxspline.fitting.smoothness import Smoothness
-from jaxspline.solvers import dense
+from jaxspline.fitters.fit import exponential, raise_if_failed
+from jaxspline.fitters.on_basis import OnBasis, data_for
+from jaxspline.selection.smoothness import Smoothness
 from jaxspline.solvers.penalized import System
-from jaxspline.support.arrays import common_precision, divide, frozen, matmul, nan_unless, take
+from jaxspline.support import dense
+from jaxspline.support.arrays import common_precision, matmul, nan_unless, safe_divide, take
 from jaxspline.support.checks import whole_number
 from jaxspline.support.compiling import compiled, sends_constants
+from jaxspline.support.float64 import as_precision, in_float64
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
 
@@ -128,50 +130,47 @@ def _on_data(function: Any, basis: Basis, penalty: Penalty, x: ArrayLike, weight
     observations = Observations.read(x, Host(np.zeros(x.shape[-1:])), weights)
     if check_basis(basis).batch_shape or observations.batch_shape:
         raise ValueError("give one basis and one-dimensional x and weights, or use jax.vmap.")
-    result, status = _from_system(
-        function, OnBasis(basis, penalty), data_for(basis, observations, "zero")
-    )
+    data = data_for(basis, observations, "zero")
+    result, status = in_float64(function, OnBasis(data.precision, basis, penalty), data)
     raise_if_failed(status, observations.on_host)
     return result
 
 
-@partial(compiled, static_argnames="function")
-def _from_system(function: Any, method: OnBasis, data: Data) -> tuple[Any, Array]:
-    method, data = frozen(common_precision((method, data)))
-    any_lam = Smoothness("lam", jnp.ones_like(data.y[0]))
-    safe, sample, log_unit, status = method.pose(method.clean(data), any_lam, jnp.int32(Status.OK))
-    system = safe.solver(sample).system
-    status = first_fault((status != 0, status), (system.idle.any(), Status.TOO_FEW_X))
-    return nan_unless(status == 0, function(system, log_unit)), status
+def _system(model: OnBasis, data: Data) -> tuple[System, Array, Array]:
+    """The model's system, the log of its unit of lam, and a status."""
+    model, data = stop_gradient((model.set_up(), data))
+    posed = model.pose(model.clean(data), Smoothness("lam", jnp.ones(())), first_fault())
+    system = posed.method.solver(posed.sample).system
+    too_few = (system.aliased.any(), Status.TOO_FEW_X)
+    return system, posed.log_unit, first_fault((posed.status != 0, posed.status), too_few)
 
 
-def _centre(system: System, _: Array) -> Array:
-    """Each function but one, less its mean. The constant is the system's last column."""
-    constant = system.design[:, -1]
-    means = matmul(constant, system.design[:, :-1]) / (constant**2).sum()
-    return system.to_coef[:, :-1] - system.to_coef[:, -1:] * means[None]
+@compiled
+def _centre(model: OnBasis, data: Data) -> tuple[Array, Array]:
+    """Each function but the one that the data weigh most, less its mean."""
+    model, data = stop_gradient((model.set_up(), data))
+    sample, size = model.clean(data), model.basis.size
+    posed = model.pose(sample, Smoothness("lam", jnp.ones(())), first_fault())
+    totals = model.rows(sample).design.moments(sample.response).gram.sum(axis=1)
+    kept = jnp.delete(jnp.eye(size), totals.argmax(), axis=1, assume_unique_indices=True)
+    columns = kept - matmul(totals / totals.sum(), kept)[None, :]
+    return nan_unless(posed.status == 0, columns.astype(model.precision)), posed.status
 
 
-def _separate(system: System, log_unit: Array) -> tuple[Array, Array, Array]:
-    count = len(system.penalty)
-    q, triangle = dense.orthogonalise(system.design[:, count:])
-    free, total = (
-        matmul(system.to_coef[:, count:], dense.invert_triangle(triangle)),
-        abs(triangle[0, 0]),
-    )
-    whiten = dense.invert_triangle(system.penalty)
-    design, columns = (matmul(part[:, :count], whiten) for part in (system.design, system.to_coef))
+@compiled
+def _separate(model: OnBasis, data: Data) -> tuple[tuple[Array, Array, Array], Array]:
+    system, log_unit, status = _system(model, data)
+    null_space, count = system.null_space, system.null_space.rows.shape[1]
+    free, total = matmul(system.columns, null_space.unknowns), jnp.linalg.norm(system.design[:, 0])
+    design, columns = system.design[:, count:], system.columns[:, count:]
     # Adding free curves changes no roughness, and turning z keeps it standard normal.
-    overlap = matmul(q.T, design)
-    sizes, rotation = dense.singular(design - matmul(q, overlap))
-    unit = divide(total, jnp.linalg.norm(sizes))
+    overlap = matmul(null_space.rows.T, design)
+    sizes, rotation = dense.singular(design - matmul(null_space.rows, overlap))
+    unit = safe_divide(total, jnp.linalg.norm(sizes))
     unit = jnp.where(unit > 0, unit, 1)
     penalized = unit * matmul(columns - matmul(free, overlap), rotation.T)
-    return (
-        total * free[:, 1:] * jnp.sign(jnp.diagonal(triangle))[None, 1:],
-        penalized,
-        log_unit - 2 * jnp.log(unit),
-    )
+    parts = (total * free[:, 1:], penalized, log_unit - 2 * jnp.log(unit))
+    return as_precision(nan_unless(status == 0, parts), model.precision), status
 
 
 @partial(compiled, static_argnames="deriv")

@@ -16,7 +16,12 @@ from jaxspline.polynomial import powers, roots
 from jaxspline.polynomial.pieces import Pieces
 from jaxspline.polynomial.scipy_format import to_ppoly
 from jaxspline.polynomial.spans import Frame, in_order, read_knots
-from jaxspline.support.arrays import common_precision, frozen_unless, nan_unless, out_of_reach
+from jaxspline.support.arrays import (
+    common_precision,
+    nan_unless,
+    out_of_reach,
+    stop_gradient_unless,
+)
 from jaxspline.support.batching import (
     Shape,
     batch_shape,
@@ -28,8 +33,9 @@ from jaxspline.support.batching import (
     with_queries,
 )
 from jaxspline.support.checks import whole_number
-from jaxspline.support.compiling import compiled
+from jaxspline.support.compiling import FEW_NUMBERS, compiled
 from jaxspline.support.devices import Argument
+from jaxspline.support.float64 import nearest_in
 from jaxspline.support.groups import Shortcut, map_in_groups
 from jaxspline.support.indexing import Batched
 
@@ -51,6 +57,10 @@ class Curve(Batched):
     def _pieces(self) -> Pieces:
         """One curve's pieces, in x less its origin and y less its level."""
         raise NotImplementedError
+
+    def _at(self, x: Array, deriv: int) -> Array:
+        """One curve, or a derivative, at these offsets and without its level."""
+        return calculus.evaluate(self._pieces(), x, deriv)
 
     def _map(self, function: Callable[..., Any], *arguments: tuple[Any, Shape]) -> Any:
         """`function(curve, *arguments)` for each curve of the batch."""
@@ -238,6 +248,13 @@ class PiecewisePolynomial(Curve):
     def _pieces(self) -> Pieces:
         return self.pieces.expanded()
 
+    def _on_rounded_knots(self, precision: str) -> "PiecewisePolynomial":
+        """The same polynomials, expanded about the knots that this precision can hold."""
+        pieces, knots = self.pieces, nearest_in(self.pieces.knots, precision)
+        moved = ((knots - pieces.knots) / pieces.frame.scale).astype(self.dtype)
+        coef = powers.taylor(pieces.coef, jnp.concatenate([moved[:1], moved]))
+        return self._replace(pieces=pieces._replace(knots=knots, coef=coef))
+
     def _nan_unless(self, ok: Array) -> "PiecewisePolynomial":
         return self._replace(pieces=self.pieces._replace(coef=nan_unless(ok, self.pieces.coef)))
 
@@ -292,11 +309,11 @@ def from_pieces(pieces: Pieces, origin: Origin, level: Origin | None = None) -> 
     return PiecewisePolynomial._assemble(level=level, origin=origin, pieces=pieces)
 
 
-@compiled
+@partial(compiled, brief_up_to=FEW_NUMBERS)
 def _from_powers(origin: Origin, knots: Array, level: Origin, coef: Array) -> PiecewisePolynomial:
     def build(origin: Origin, knots: Array, level: Origin, coef: Array) -> PiecewisePolynomial:
         ok = in_order(knots)
-        knots, coef = frozen_unless(ok, (knots, coef))
+        knots, coef = stop_gradient_unless(ok, (knots, coef))
         pieces = Pieces(knots, Frame(None, jnp.ones_like(knots[0])), nan_unless(ok, coef))
         return from_pieces(pieces, origin, level)
 
@@ -304,7 +321,7 @@ def _from_powers(origin: Origin, knots: Array, level: Origin, coef: Array) -> Pi
     return map_batch(build, (origin, rows), (knots, rows), (level, own), (coef, own))
 
 
-@compiled
+@partial(compiled, brief_up_to=FEW_NUMBERS)
 def _about_left_knots(curve: Curve) -> tuple[Array, Array]:
     def one(curve: Curve) -> tuple[Array, Array]:
         pieces = curve._pieces()
@@ -315,16 +332,16 @@ def _about_left_knots(curve: Curve) -> tuple[Array, Array]:
     return curve._map(one)
 
 
-@partial(compiled, static_argnames="deriv")
+@partial(compiled, brief_up_to=FEW_NUMBERS, static_argnames="deriv")
 def _evaluate(curve: Curve, points: Points, deriv: int) -> Array:
     def one(curve: Curve, points: Points) -> Array:
-        value = calculus.evaluate(curve._pieces(), curve._offsets(points), deriv)
+        value = curve._at(curve._offsets(points), deriv)
         return value if deriv else curve.level.add_to(value)
 
     return curve._map_points(one, points)
 
 
-@partial(compiled, static_argnames="order")
+@partial(compiled, brief_up_to=FEW_NUMBERS, static_argnames="order")
 def _derivative(curve: Curve, order: int) -> PiecewisePolynomial:
     def one(curve: Curve) -> PiecewisePolynomial:
         pieces = calculus.derivative(curve._pieces(), order)
@@ -333,7 +350,7 @@ def _derivative(curve: Curve, order: int) -> PiecewisePolynomial:
     return curve._map(one)
 
 
-@compiled
+@partial(compiled, brief_up_to=FEW_NUMBERS)
 def _antiderivative(curve: Curve) -> PiecewisePolynomial:
     def one(curve: Curve) -> PiecewisePolynomial:
         return from_pieces(calculus.antiderivative(curve._levelled_pieces()), curve._origin)
@@ -341,7 +358,7 @@ def _antiderivative(curve: Curve) -> PiecewisePolynomial:
     return curve._map(one)
 
 
-@compiled
+@partial(compiled, brief_up_to=FEW_NUMBERS)
 def _integrate(curve: Curve, lower: Points, upper: Points) -> Array:
     def one(curve: Curve, lower: Points, upper: Points) -> Array:
         a, b = jnp.broadcast_arrays(curve._origin.offsets(lower), curve._origin.offsets(upper))
@@ -372,7 +389,7 @@ def _extrema(curve: Curve, size: int | None) -> tuple[Origin, roots.Extrema]:
     return curve._map(one)
 
 
-@partial(compiled, static_argnames="order")
+@partial(compiled, brief_up_to=FEW_NUMBERS, static_argnames="order")
 def _roughness(curve: Curve, order: int) -> Array:
     def one(curve: Curve) -> Array:
         return calculus.roughness(curve._pieces() if order else curve._levelled_pieces(), order)

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 
 from jaxspline.polynomial import powers
 from jaxspline.polynomial.spans import Frame, coordinate, find_piece_compactly, wrap
-from jaxspline.support.arrays import epsilon, frozen, nan_unless, take
+from jaxspline.support.arrays import epsilon, nan_unless, take
 from jaxspline.support.exporting import exportable
 
 
@@ -51,7 +52,7 @@ def place(
 ) -> tuple[Array, Array, Array]:
     """Each point's piece, its coordinate there, and whether the curve has a value at it."""
     finite = jnp.isfinite(x)
-    x = jnp.where(finite, x, frozen(knots[0]))
+    x = jnp.where(finite, x, stop_gradient(knots[0]))
     x = wrap(knots, x) if periodic else x
     piece = find_piece_compactly(knots, x)
     return piece, coordinate(frame, piece, x), finite & take(defined, piece)
@@ -121,9 +122,9 @@ def definite_integral(pieces: Pieces, a: Array, b: Array) -> Array:
     coef, areas = _primitives(pieces)
     piece, t, valid = place(pieces.knots, pieces.frame, pieces.defined, limits, False)
     # Multiples of one quantum add up exactly, and what remains of each area is tiny.
-    total = jnp.maximum(frozen(abs(areas).sum()), jnp.finfo(a.dtype).tiny / epsilon(a))
+    total = jnp.maximum(stop_gradient(abs(areas).sum()), jnp.finfo(a.dtype).tiny / epsilon(a))
     quantum = jnp.ldexp(2 * epsilon(a) * jnp.ones_like(total), jnp.frexp(total)[1])
-    coarse = frozen(jnp.round(areas / quantum) * quantum)
+    coarse = stop_gradient(jnp.round(areas / quantum) * quantum)
     undefined = (~pieces.defined[1:-1]).astype(a.dtype)
     whole, rest, gaps = (
         jnp.diff(take(_running(part), piece), axis=0)[0]

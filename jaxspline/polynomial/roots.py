@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.lax import stop_gradient
 
 from jaxspline.polynomial import powers
 from jaxspline.polynomial.pieces import Pieces, derivative, evaluate
-from jaxspline.support.arrays import divide, epsilon, frozen, nan_unless, take, variation
+from jaxspline.support.arrays import epsilon, nan_unless, safe_divide, take, variation
 from jaxspline.support.exporting import exportable
 
 
@@ -51,7 +52,7 @@ class _Outline(NamedTuple):
 
 def _outline(pieces: Pieces, size: Array) -> _Outline:
     """`size` is the magnitude of each piece's rounding errors, over epsilon."""
-    pieces, size = frozen((pieces, size))
+    pieces, size = stop_gradient((pieces, size))
     wide = jnp.diff(pieces.knots) > 0
     span = jnp.nonzero(wide, size=wide.size, fill_value=0)[0].astype(jnp.int32)
     used = jnp.arange(wide.size) < wide.sum()
@@ -87,11 +88,11 @@ def _positions(pieces: Pieces, piece: Array, t: Array) -> Array:
     """x from t, with the derivatives that keep the piece's polynomial at its present value."""
     coef = take(pieces.finite_coef, piece)
     for _ in range(2):  # each of Newton's steps doubles the number of orders that are right
-        t -= divide(
+        t -= safe_divide(
             variation(powers.horner(coef, t)), powers.horner(powers.differentiate(coef, 1), t)
         )
     x = take(pieces.frame.anchor, piece) + take(pieces.frame.scale, piece) * t
-    return frozen(
+    return stop_gradient(
         jnp.clip(x, take(pieces.knots, piece - 1), take(pieces.knots, piece))
     ) + variation(x)
 

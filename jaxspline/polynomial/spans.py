@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 
 from jaxspline.data.arrays import ArrayLike, Host, read
-from jaxspline.support.arrays import frozen, stored, take, with_value
+from jaxspline.support.arrays import stored, take, with_value
 from jaxspline.support.exporting import exportable
 from jaxspline.support.status import Status
 
@@ -50,7 +51,7 @@ def find_piece(knots: Array, x: Array) -> Array:
 
 def find_piece_compactly(knots: Array, x: Array) -> Array:
     """Binary search, unrolled into one pass over x, in the narrowest integers that will do."""
-    knots, x = frozen((knots, x))
+    knots, x = stop_gradient((knots, x))
     last = knots[-1]
     past_last = jnp.maximum(jnp.nextafter(last, jnp.inf), last + jnp.finfo(last.dtype).tiny)
     levels = knots.size.bit_length()
@@ -75,16 +76,31 @@ def coordinate(frame: Frame, piece: Array, x: Array) -> Array:
 def wrap(knots: Array, x: Array) -> Array:
     """Move x by whole periods into the knots' range."""
     period = knots[-1] - knots[0]
-    turns = frozen(jnp.where(period > 0, jnp.floor((x - knots[0]) / period), 0))
+    turns = stop_gradient(jnp.where(period > 0, jnp.floor((x - knots[0]) / period), 0))
     wrapped = x - turns * period
     return with_value(jnp.clip(wrapped, knots[0], knots[-1]), wrapped)  # despite rounding
 
 
-def centred_frame(knots: Array) -> Frame:
-    """Coordinates that run from -1 to 1 over each span and start from 0 at each tail."""
-    half = jnp.diff(knots) / 2
-    whole = knots[-1:] - knots[:1]
+def local_frame(knots: Array, degree: int) -> Frame:
+    """Coordinates that run from -1 to 1 over each span and start from 0 at each tail.
+
+    Those of a wide span start at its point nearest to zero. There x has the most digits, and an
+    expansion about the far centre would cancel.
+    """
+    half, whole = jnp.diff(knots) / 2, knots[-1:] - knots[:1]
+    nearest, wide = wide_spans(knots, degree)
     return Frame(
-        jnp.concatenate([knots[:1], knots[:-1] + half, knots[-1:]]),
+        jnp.concatenate([knots[:1], jnp.where(wide, nearest, knots[:-1] + half), knots[-1:]]),
         jnp.concatenate([whole, jnp.where(half > 0, half, whole), whole]),
     )
+
+
+def wide_spans(knots: Array, degree: int) -> tuple[Array, Array]:
+    """Each span's point nearest to zero, and whether the span reaches far out from there.
+
+    A stray x makes such a span. Past degree 5, powers about an end lose more than they gain.
+    """
+    widths = jnp.diff(knots)
+    nearest = jnp.clip(0, knots[:-1], knots[1:])
+    narrowest = jnp.where(widths > 0, widths, jnp.inf).min()
+    return nearest, (widths > jnp.maximum(32 * narrowest, 4 * abs(nearest))) & (degree <= 5)

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxspline.support.arrays import exceeds, matmul, take
+from jaxspline.support.devices import varying_like
 
 CHUNK = 2048
 # A GPU takes this many chunks at once.
@@ -65,6 +66,31 @@ def sum_chunks(function: Callable[..., Any], shared: Any, *arrays: Array) -> Any
     return _per_platform(run, jax.jit(function), arrays[0].size)
 
 
+def fold_chunks(step: Callable[..., Array], start: Array, length: int, *arrays: Array) -> Array:
+    """Repeat `state = step(state, *chunk)` over chunks of at least this length.
+
+    A point of zeros must leave the state as it is.
+    """
+    size = arrays[0].size
+
+    def run(length: int) -> Array:
+        def advance(state: Array, begin: Array) -> tuple[Array, None]:
+            return step(state, *_chunk_at(arrays, begin, length)), None
+
+        return lax.scan(advance, varying_like(start, arrays), jnp.arange(0, size, length))[0]
+
+    cpu, gpu = (partial(run, min(max(length, own), size)) for own in (CHUNK, ABREAST * CHUNK))
+    return lax.platform_dependent(cpu=cpu, default=gpu)
+
+
+def _chunk_at(arrays: tuple[Array, ...], start: Array, length: int) -> list[Array]:
+    """The last chunk overlaps the one before, with zeros for the points that it has seen."""
+    begin = jnp.minimum(start, arrays[0].size - length)
+    fresh = jnp.arange(length, dtype=start.dtype) >= start - begin
+    chunks = (lax.dynamic_slice(a, [begin], [length], allow_negative_indices=False) for a in arrays)
+    return [jnp.where(fresh, a, jnp.zeros_like(a)) for a in chunks]
+
+
 def _accumulate(term: Callable[[Any], Array], items: Any, like: Array) -> Array:
     term = jax.jit(term)  # so that it is traced once
     result = jax.eval_shape(term, jax.tree.map(lambda leaf: leaf[0], items))
@@ -79,12 +105,7 @@ def _sum_in_place(
     function: Callable[..., Array], length: int, shared: Any, arrays: tuple[Array, ...]
 ) -> Array:
     def term(start: Array) -> Array:
-        begin = jnp.minimum(start, arrays[0].size - length)  # the last overlaps the one before
-        fresh = jnp.arange(length, dtype=start.dtype) >= start - begin
-        chunks = (
-            lax.dynamic_slice(a, [begin], [length], allow_negative_indices=False) for a in arrays
-        )
-        return function(shared, *(jnp.where(fresh, a, jnp.zeros_like(a)) for a in chunks))
+        return function(shared, *_chunk_at(arrays, start, length))
 
     return _accumulate(term, jnp.arange(0, arrays[0].size, length), arrays[0])
 

@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxspline.bases.basis import Lookup
-from jaxspline.solvers import dense
-from jaxspline.support.arrays import divide, epsilon, root, stored, take
+from jaxspline.support import dense
+from jaxspline.support.arrays import epsilon, safe_divide, safe_sqrt, stored, take
 from jaxspline.support.loops import tight_scan
 
 
@@ -69,8 +69,8 @@ class Band(NamedTuple):
         def step(state: Any, given: Any) -> Any:
             (owed, open_rows), (normal, penalty) = state, given
             row = [normal[k] - owed[0][k] for k in range(width + 1)]
-            inverse = divide(
-                1.0, root(jnp.where(row[0] > 8 * epsilon(zero) * normal[0], row[0], 0))
+            inverse = safe_divide(
+                1.0, safe_sqrt(jnp.where(row[0] > 8 * epsilon(zero) * normal[0], row[0], 0))
             )
             row = [entry * inverse for entry in row]
             owed = [
@@ -110,8 +110,8 @@ class Band(NamedTuple):
 
 
 def _rotate(pivot: list[Array], passing: list[Array]) -> tuple[list[Array], list[Array]]:
-    norm = root(pivot[0] ** 2 + passing[0] ** 2)
-    inverse = divide(1.0, norm)
+    norm = safe_sqrt(pivot[0] ** 2 + passing[0] ** 2)
+    inverse = safe_divide(1.0, norm)
     cosine, sine = jnp.where(norm > 0, pivot[0] * inverse, 1), passing[0] * inverse
     pairs = list(zip(pivot[1:], passing[1:], strict=True))
     return [norm, *(cosine * a + sine * b for a, b in pairs)], [

@@ -5,8 +5,8 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspline.solvers.sweeps import LONG
-from jaxspline.support.arrays import divide
+from jaxspline.solvers.kalman.filters import LONG
+from jaxspline.support.arrays import safe_divide
 
 
 def _previous(values: Array) -> Array:
@@ -99,10 +99,10 @@ def curvatures(gaps: Array, secants: Array, last: Array, ends: str, slopes: Arra
             return neighbours + 2 * (first_gap + last_gap) * values[0]
 
         mismatch = 6 * (secants[0] - at(secants, last - 1)) - at_seam(natural)
-        return natural + divide(mismatch, at_seam(response)) * response
+        return natural + safe_divide(mismatch, at_seam(response)) * response
 
     # Not-a-knot: M at each end lies on the line through the next two, or equals the only other.
-    reach = [divide(gaps[0], at(gaps, 1)), divide(at(gaps, last - 1), at(gaps, last - 2))]
+    reach = [safe_divide(gaps[0], at(gaps, 1)), safe_divide(at(gaps, last - 1), at(gaps, last - 2))]
     left, right = (jnp.where(last > 2, ratio, 0) for ratio in reach)
     from_left, from_right = jnp.where(site == 1, lower, 0), jnp.where(site == last - 1, upper, 0)
     bends = solve_at(

@@ -1,316 +1,195 @@
-"""Penalized least squares on a basis, by QR, exact from lam = 0 to inf in float32 too.
+"""Penalized least squares on a triangle, for one lam or several, exact from lam = 0 to inf.
 
-The penalty is never added to the Gram matrix: its square root is stacked under the data's. Its
-null space gets columns of its own, in which the penalty is exactly zero, in place of as many
-basis functions. The unknowns below are in these coordinates, the null space last.
+With Z the triangle in the terms' own unknowns u, and s[j] the diagonal of penalty j, it minimises
+
+    |z - Z u|**2 + unexplained + sum(lam[j] * s[j] * u**2)
+
+by QR of Z stacked on the penalty's square root (Wood 2011, "Fast stable restricted maximum
+likelihood and marginal likelihood estimation of semiparametric generalized linear models"). All
+here is constant to derivatives, which derivatives.py supplies.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspline.bases.basis import Live
-from jaxspline.solvers import dense, local_fits
-from jaxspline.solvers.banded import triangularise
-from jaxspline.solvers.local_fits import Centres, Sums
-from jaxspline.solvers.summary import Summary
-from jaxspline.support.arrays import (
-    einsum,
-    epsilon,
-    frozen,
-    matmul,
-    only_if,
-    variation,
-    with_value,
-)
+from jaxspline.solvers.summary import Sizes, Summary
+from jaxspline.solvers.triangle import Triangle
+from jaxspline.support import dense
+from jaxspline.support.arrays import log_geometric_mean, matmul, safe_divide, take
+from jaxspline.support.devices import varying_like
+from jaxspline.support.float64 import EPSILON
+from jaxspline.terms.model import Terms
+
+# The weights and the knots' range are about one, so this log lam stands for infinity.
+LOG_CEILING = 200.0
+# These stand for zero, in multiples of the lam at which data and penalty weigh the same. Where the
+# data leave directions free, rounding error over the root of lam must stay small. Where a
+# triangle's rank is not exact, and in derivatives, so must rounding error over lam itself.
+_LOG_FLOOR, _LOG_FLOOR_IF_DEFICIENT, _LOG_STEADY = (k * math.log(EPSILON) for k in (3, 1.25, 0.6))
 
 
-class System(NamedTuple):
-    """Minimise `|response - design @ u|**2 + unexplained + lam * |penalty @ u[:k]|**2`."""
+class NullSpace(NamedTuple):
+    """The unpenalized part of a model, made orthonormal over the data. Aliased columns are zero."""
 
-    # Constants, which give every value.
-    design: Array
-    response: Array
-    penalty: Array
-    # The design on the basis's own coefficients.
-    triangle: Array
-    # The penalty again, on the differences of the coefficients if it leaves constants free.
-    step_rows: Array
-    unexplained: Array
-    n: Array
-    rank: Array
-    # 1 for a null-space column that the data are too few to determine; it is then held at zero.
-    idle: Array
-    # The lam at which data and penalty weigh the same on a typical coefficient, and that weight.
-    log_balance: Array
-    log_weight: Array
-    # Whether the data touch more coefficients than they can determine.
-    deficient: Array
-
-    # These also carry derivatives.
-    penalty_rows: Array
-    to_coef: Array
-    live: Live
-    sums: Sums
-    mean_y: Array
-
-    @property
-    def least_df(self) -> Array:
-        return self.idle.size - self.idle.sum()
-
-    @property
-    def log_floor(self) -> Array:
-        """A lam that stands for zero: smaller ones change nothing but the rounding error."""
-        return self.log_balance + jnp.where(self.deficient, 1.25, 3) * math.log(epsilon(self.n))
-
-    @property
-    def log_ceiling(self) -> Array:
-        """A lam that stands for infinity."""
-        return self.log_balance - 4 * math.log(epsilon(self.n))
-
-    def unbounded_variance(self, log_lam: Array) -> Array:
-        """At lam = 0, a variance above this means that the data leave the curve free there."""
-        limit = jnp.exp(-self.log_weight) / epsilon(self.n)
-        return jnp.where(log_lam < self.log_floor, limit, jnp.inf)
-
-
-class Solution(NamedTuple):
-    coef: Array
-    # The posterior covariance of coef is sigma**2 * covariance_root @ covariance_root.T.
-    covariance_root: Array
-    summary: Summary
-
-
-class Factors(NamedTuple):
-    """The stacked rows are `[data_q; penalty_q] @ inv(whitener)`."""
-
-    data_q: Array
-    penalty_q: Array
-    whitener: Array
+    # Each column's rows, and its unknowns.
+    rows: Array
     unknowns: Array
+    # Of the Gram matrix of the unknowns that are not aliased.
     log_det: Array
 
 
-def log_geometric_mean(values: Array) -> Array:
-    """The log of the geometric mean of the positive values."""
-    positive = values > 0
-    logs = jnp.log(jnp.where(positive, values, 1))
-    return logs.sum() / jnp.maximum(positive.sum(dtype=logs.dtype), 1)
+class System(NamedTuple):
+    """A triangle in the terms' unknowns, with the range of each lam."""
+
+    design: Array
+    response: Array
+    unexplained: Array
+    stiffness: Array
+    # The coefficients of each unknown.
+    columns: Array
+    # The free unknowns that the data cannot tell from earlier ones. They are held at zero.
+    aliased: Array
+    null_space: NullSpace
+    sizes: Sizes
+    # The data's weight on a typical coefficient, and each lam whose penalty weighs the same.
+    log_weight: Array
+    log_balance: Array
+    # A lam that stands for zero, and one at which derivatives are safe from rounding error.
+    log_floor: Array
+    log_steady: Array
+
+    @staticmethod
+    def of(
+        triangle: Triangle, terms: Terms, n: Array, noise_floor: float, aliased: Array | None = None
+    ) -> "System":
+        """Change to the terms' unknowns, and find which are aliased unless that is given.
+
+        A residual as small as the noise floor may be rounding error.
+        """
+        factor, columns, free = triangle.factor, terms.columns(), terms.free()
+        noise = triangle.resolution * (matmul(abs(factor), abs(columns[:, free])) ** 2).sum(axis=0)
+        noise = noise if aliased is None else jnp.where(aliased[free], jnp.inf, 0)
+        aliased, null_space = _null_space(matmul(factor, columns[:, free]), noise)
+        selection = jnp.eye(len(columns))[:, free]
+        aliased = matmul(selection, aliased.astype(float)) > 0
+        columns = jnp.where(aliased[None, :], 0, columns)
+
+        log_weight = log_geometric_mean((factor**2).sum(axis=0))
+        _, log_typical, log_largest = terms.measures()
+        log_balance, log_roughest = log_weight - log_typical, log_weight - log_largest
+        if triangle.deficient is None:
+            floor = steady = log_roughest + _LOG_STEADY
+        else:
+            floor = log_balance + jnp.where(triangle.deficient, _LOG_FLOOR_IF_DEFICIENT, _LOG_FLOOR)
+            steady = jnp.minimum(log_balance + _LOG_STEADY, log_roughest + math.log(1e-3))
+            steady = jnp.where(triangle.rank < len(columns), jnp.maximum(steady, floor), floor)
+        count = aliased.sum(dtype=float)
+        rank = jnp.minimum(triangle.rank, len(columns) - count)
+        rounding = rank * jnp.exp(log_weight) * noise_floor**2
+        return System(
+            design=matmul(factor, columns),
+            response=triangle.response,
+            unexplained=triangle.unexplained,
+            stiffness=terms.stiffness(),
+            columns=columns,
+            aliased=aliased,
+            null_space=null_space._replace(unknowns=matmul(selection, null_space.unknowns)),
+            sizes=Sizes(n, len(free) - count, rank, rounding),
+            log_weight=log_weight,
+            log_balance=log_balance,
+            log_floor=floor,
+            log_steady=steady,
+        )
+
+    def lams(self, log_lam: Array) -> Array:
+        """Each lam, within the range in which it matters. At an end it has no derivative."""
+        log_lam = log_lam.reshape(-1)
+        high = (log_lam > LOG_CEILING) | (self.sizes.rank <= self.sizes.null_dimension)
+        low = log_lam < self.log_floor
+        return jnp.exp(jnp.where(high, LOG_CEILING, jnp.where(low, self.log_floor, log_lam)))
 
 
-def build_system(
-    sums: Sums, centres: Centres, live: Live, penalty: Array, null_space: Array, wraps: bool
-) -> tuple[System, local_fits.Rows]:
-    """Set up the problem. That is enough for the curve; its statistics also need `n`, and the
-    residuals within the pieces added to `unexplained`.
-
-    Args:
-        live: the basis in the frame of `centres`.
-        penalty: the penalty's square root.
-        null_space: coefficients of the curves that the penalty leaves free.
-        wraps: whether the live coefficients wrap around at the end.
-    """
-    size, dtype = len(null_space), null_space.dtype
-    live = Live(live.first, centres.to_dickson(live.polynomials))
-    rows = local_fits.to_rows(sums, centres)
-    banded = (rows.design[:, :, None, :] * frozen(live.polynomials)[:, None]).sum(axis=-1)
-    unwrapped = size + (banded.shape[-1] - 1) * wraps
-    triangle, response, leftover = triangularise(live.first, banded, rows.response, unwrapped)
-    rank = jnp.minimum((jnp.diagonal(triangle) != 0).sum(dtype=dtype), size)
-    if wraps:
-        triangle = jnp.pad(triangle, ((0, 0), (0, -len(triangle) % size)))
-        triangle = triangle.reshape(len(triangle), -1, size).sum(axis=1)
-
-    data_weight, stiffness = (triangle**2).sum(axis=0), frozen(penalty**2).sum(axis=0)
-    log_weight = log_geometric_mean((triangle**2).sum(axis=1))
-    log_balance = log_weight - log_geometric_mean(jnp.where(data_weight > 0, stiffness, 0))
-    # A knot repeated at an end leaves a function that is zero everywhere.
-    dead = (data_weight == 0) & (stiffness == 0) & (len(penalty) > 0)
-    support = jnp.sqrt(jnp.minimum(data_weight * jnp.exp(-log_weight), 1))
-    kept = penalized_columns(frozen(null_space), jnp.where(dead, 0, support + 1e-3))
-    selection = (jnp.arange(size)[:, None] == kept[None, :]).astype(dtype)
-
-    idle = (jnp.arange(null_space.shape[1], dtype=dtype) >= rank).astype(dtype)
-    to_coef = jnp.concatenate([selection, null_space * (1 - idle)[None, :]], axis=1)
-    penalty_rows = jnp.concatenate([penalty[:, kept], jnp.diag(dead[kept].astype(dtype))])
-    system = System(
-        design=matmul(triangle, frozen(to_coef)),
-        triangle=triangle,
-        response=response,
-        unexplained=leftover,
-        n=jnp.zeros_like(leftover),
-        rank=rank,
-        idle=idle,
-        log_balance=log_balance,
-        log_weight=log_weight,
-        deficient=wraps | (rank < (data_weight > 0).sum(dtype=dtype)),
-        penalty=dense.upper_triangle(penalty_rows),
-        step_rows=frozen(_on_steps(penalty) if null_space.shape[1] else penalty),
-        penalty_rows=penalty_rows,
-        to_coef=to_coef,
-        live=live,
-        sums=sums,
-        mean_y=centres.mean_y,
-    )
-    return system, rows
-
-
-def penalized_columns(null_space: Array, support: Array) -> Array:
-    """All functions but those that the null space replaces: far apart and well within the data."""
-    size, count = null_space.shape
+def _null_space(rows: Array, noise: Array) -> tuple[Array, NullSpace]:
+    """Which columns are aliased, and the others by modified Gram-Schmidt."""
+    height, count = rows.shape
     if not count:
-        return jnp.arange(size)
-    replaced = dense.pivot_rows(null_space * support[:, None])[:count]
-    is_kept = (jnp.arange(size, dtype=replaced.dtype)[:, None] != replaced[None, :]).all(axis=1)
-    return jnp.nonzero(is_kept, size=size - count)[0]
+        return jnp.zeros(0, bool), NullSpace(rows, rows[:0], jnp.zeros(()))
+    place = jnp.arange(count)
+
+    def remove(columns: Array, index: Array) -> tuple[Array, Array]:
+        products = (columns[:, :height] * columns[index, None, :height]).sum(axis=1)
+        square = jnp.where(products[index] > noise[index], products[index], 0)
+        shares = jnp.where(place > index, safe_divide(products, square), 0)
+        return columns - shares[:, None] * columns[index, None], square
+
+    columns, squares = lax.scan(remove, varying_like(jnp.c_[rows.T, jnp.eye(count)]), place)
+    columns = columns.T * safe_divide(1.0, jnp.sqrt(squares))[None, :]
+    log_det = jnp.log(jnp.where(squares > 0, squares, 1)).sum()
+    return squares == 0, NullSpace(columns[:height], columns[height:], log_det)
 
 
-def factorise(system: System, log_lam: Array) -> Factors:
-    system, log_lam = frozen((system, log_lam))
-    design, response = system.design, system.response
-    root_lam = jnp.exp(log_lam / 2)
-    scaled = root_lam * system.penalty
-    penalty = jax.scipy.linalg.block_diag(scaled, jnp.diag(system.idle))
-    q, whitener = dense.orthonormalise(jnp.concatenate([design, penalty]))
-    data_q, penalty_q = q[: len(design)], q[len(design) :]
-    unknowns = matmul(whitener, matmul(response, data_q))
+class Factors(NamedTuple):
+    """The solution at some lam. Its posterior covariance is `whitener @ whitener.T`."""
 
-    def refine(unknowns: Array) -> Array:
-        """Remove the error that rounding leaves in weakly held directions."""
-        pull = root_lam * _penalty_gradient(system, root_lam * unknowns)
-        misfit = response - matmul(design, unknowns)
-        correction = matmul(misfit, data_q) - matmul(pull, whitener)
-        # Very stiff spans make the correction itself noise, and there none is needed.
-        sound = matmul(abs(pull), abs(whitener)).max() < abs(response).sum()
-        return jnp.where(sound, unknowns + matmul(whitener, correction), unknowns)
-
-    unknowns = refine(unknowns)
-    against = jnp.pad(jnp.diagonal(scaled), (0, system.idle.size), constant_values=1)
-    log_det = -2 * jnp.log(abs(jnp.diagonal(whitener) * against)).sum()
-    return Factors(data_q, penalty_q, whitener, unknowns, log_det)
+    unknowns: Array
+    whitener: Array
+    rss: Array
+    # log det(Z'Z + penalty) - log det+(penalty)
+    log_det: Array
 
 
-def _penalty_gradient(system: System, unknowns: Array) -> Array:
-    """Half the gradient of the roughness, from the coefficients' differences.
+def factorise(system: System, lams: Array) -> Factors:
+    """Solve by QR, which keeps each row accurate whatever its weight (Cox and Higham 1998).
 
-    On a smooth curve the penalty's own rows would cancel to a thousandth of their size or less.
+    For that the heavy rows go first, and each pivot is the largest entry that is left in its row.
     """
-    count, rows = len(system.penalty), system.step_rows
-    selection = system.to_coef[:, :count]
-    if not system.idle.size:
-        return matmul(matmul(rows, unknowns), rows)
-    pull = matmul(matmul(rows, jnp.diff(matmul(selection, unknowns[:count]))), rows)
-    return jnp.pad(matmul(-jnp.diff(jnp.pad(pull, 1)), selection), (0, system.idle.size))
+    penalty, size = matmul(lams, system.stiffness), len(system.aliased)
+    roots = jnp.sqrt(penalty)
+    stacked = jnp.concatenate([jnp.diag(jnp.where(system.aliased, 1, roots)), system.design])
+    rows = jnp.argsort(-abs(stacked).max(axis=1), stable=True)
+    stacked = take(stacked, rows)
+    columns = dense.pivot_columns(stacked[:size])
+    q, triangle = dense.orthogonalise(take(stacked.T, columns).T)
+    back = (columns[None, :] == lax.iota(columns.dtype, size)[:, None]).argmax(axis=1)
+    whitener = take(dense.invert_triangle(triangle), back)
+    response = take(jnp.pad(system.response, (size, 0)), rows)
+    whitened = matmul(response, q)
+    rss = (
+        system.unexplained + jnp.where(rows < size, 0, (response - matmul(q, whitened)) ** 2).sum()
+    )
+    pivots = abs(jnp.diagonal(triangle)) / take(jnp.where(penalty > 0, roots, 1), columns)
+    return Factors(matmul(whitener, whitened), whitener, rss, 2 * jnp.log(pivots).sum())
 
 
-def _on_steps(rows: Array) -> Array:
-    """The same rows, which each sum to zero, acting on the differences of the coefficients."""
-    column = jnp.arange(rows.shape[1])[None, :]
-    last = jnp.where(rows != 0, column, 0).max(axis=1, keepdims=True)
-    return jnp.where(column < last, -lax.cumsum(rows, axis=1), 0)[:, :-1]
+class Solution(NamedTuple):
+    """A penalized least-squares fit, in the basis's coefficients."""
+
+    coef: Array
+    # Their posterior covariance is sigma**2 * covariance_root @ covariance_root.T.
+    covariance_root: Array
+    summary: Summary
+    # Each unknown's part of df.
+    unknown_df: Array
+    # The derivative of coef in each log lam, in columns.
+    motion: Array
 
 
-def _usable(system: System, log_lam: Array) -> Array:
-    high = (log_lam > system.log_ceiling) | (system.rank <= system.idle.size)
-    low = log_lam < system.log_floor
-    return jnp.where(high, system.log_ceiling, jnp.where(low, system.log_floor, log_lam))
-
-
-def _residuals(system: System, factors: Factors) -> tuple[Array, Array]:
-    """Of the data's rows and of the penalty's."""
-    whitened = matmul(system.response, factors.data_q)
-    return system.response - matmul(factors.data_q, whitened), matmul(factors.penalty_q, whitened)
-
-
-def _solve(system: System, log_lam: Array) -> Solution:
-    usable = _usable(system, log_lam)
-    factors = factorise(system, usable)
-    misfit, roughness = _residuals(system, factors)
-    df = (factors.data_q**2).sum()
+def solution(system: System, log_lam: Array, factors: Factors) -> Solution:
+    """The coefficients and the statistics that follow from the factors at this lam."""
+    (unknowns, whitener, rss, log_det), sizes = factors, system.sizes
+    each = system.lams(log_lam)[:, None] * system.stiffness
+    penalty, root = each.sum(axis=0), matmul(system.columns, whitener)
+    unknown_df = jnp.where(system.aliased, 0, 1 - penalty * (whitener**2).sum(axis=1))
+    penalties = matmul(each, unknowns**2)
+    penalized_df = matmul(safe_divide(each, penalty[None, :]), unknown_df)
+    df = jnp.minimum(unknown_df.sum(), sizes.rank)
     # Below the floor, each direction that the data determine goes on adding to the determinant.
-    shortfall = jnp.where(system.rank > system.least_df, jnp.maximum(usable - log_lam, 0), 0)
-    summary = Summary(
-        rss=system.unexplained + (misfit**2).sum(),
-        penalty=(roughness**2).sum(),
-        df=df,
-        residual_df=system.n - df,
-        log_det=factors.log_det + (system.rank - system.least_df) * shortfall,
-    )
-    root = matmul(system.to_coef, factors.whitener)
-    return Solution(matmul(system.to_coef, factors.unknowns), root, summary)
-
-
-@jax.custom_jvp
-def solve(system: System, log_lam: Array, known: tuple[Array, Solution] | None = None) -> Solution:
-    """`known` is whether the solution has been found another way, and that solution."""
-    if known is None:
-        return _solve(system, log_lam)
-    found = known[0] & (_usable(system, log_lam) == log_lam)
-    return only_if(~found, lambda: _solve(system, log_lam), known[1])
-
-
-@solve.defjvp
-def _solve_jvp(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
-    system, log_lam = frozen(primals[:2])
-    # Where the data leave directions free, derivatives divide rounding error by lam, and so they
-    # are taken at a larger lam than the values.
-    log_steady = system.log_balance + 0.6 * math.log(epsilon(system.n))
-    unsteady = system.deficient & (log_lam < log_steady)
-
-    def model(system: System, log_lam: Array) -> Solution:
-        finite = jnp.where(jnp.isfinite(log_lam), log_lam, 0)
-        lam = jnp.exp(jnp.where(unsteady, jnp.minimum(finite - log_steady, 0), 0))
-        raised = log_steady + jnp.where(log_lam > -jnp.inf, jnp.log1p(variation(lam)), 0)
-        return _nearby(system, _usable(system, jnp.where(unsteady, raised, log_lam)))
-
-    solution, tangent = jax.jvp(model, primals[:2], tangents[:2])
-    exact = only_if(unsteady, lambda: _solve(system, log_lam), frozen(solution))
-    return jax.tree.map(with_value, exact, solution), tangent
-
-
-def _nearby(system: System, log_lam: Array) -> Solution:
-    """The solution, as a function that is right to every order around the present values.
-
-    The normal equations are differentiated, not the factorisation. They are written for a step
-    from the present solution in whitened coordinates, where their matrix is now the identity.
-    """
-    factors = factorise(system, log_lam)
-    misfit, roughness = _residuals(frozen(system), factors)
-    directions = jnp.concatenate([factors.whitener, factors.unknowns[:, None]], axis=1)
-    coef = matmul(system.to_coef, directions)
-
-    # Both halves of the objective are quadratic forms in (step, 1).
-    gram, cross, square, _ = system.sums
-    local = system.live.combine(coef).at[:, 0, -1].add(-system.mean_y)
-    linear = einsum("pa,pai->i", cross, local)
-    fit = einsum("pai,paj->ij", local, einsum("pab,pbi->pai", gram, local))
-    fit = fit.at[-1].add(-linear).at[:, -1].add(-linear).at[-1, -1].add(square.sum())
-    exact = jnp.concatenate([factors.data_q, -misfit[:, None]], axis=1)
-    fit = with_value(matmul(exact.T, exact).at[-1, -1].add(system.unexplained), fit)
-
-    count = len(system.penalty)
-    exact = jnp.concatenate([factors.penalty_q, roughness[:, None]], axis=1)[:count]
-    rows = matmul(jnp.exp(log_lam / 2) * system.penalty_rows, directions[:count])
-    rough = with_value(matmul(exact.T, exact), matmul(rows.T, rows))
-
-    change = variation(fit + rough)
-    root, log_det = dense.near_identity(change[:-1, :-1])
-    step = jnp.append(-matmul(root, matmul(change[:-1, -1], root)), jnp.ones(1, coef.dtype))
-    # Refine once, from residuals: in the sums, a heavy point's rounding swamps the light ones.
-    residual = cross - (gram * matmul(local, step)[:, None, :]).sum(axis=-1)
-    slack = einsum("pa,pai->i", residual, local) - matmul(matmul(rows, step), rows)
-    step = step.at[:-1].add(matmul(root, matmul(variation(slack[:-1]), root)))
-    df = (root * matmul(fit[:-1, :-1], root)).sum()
-    rows = matmul(system.penalty_rows, dense.invert_triangle(system.penalty))
-    log_det -= count * log_lam + dense.near_identity(variation(matmul(rows.T, rows)))[1]
-    summary = Summary(
-        rss=matmul(step, matmul(fit, step)),
-        penalty=matmul(step, matmul(rough, step)),
-        df=df,
-        residual_df=system.n - df,
-        log_det=with_value(factors.log_det, log_det),
-    )
-    return Solution(matmul(coef, step), matmul(coef[:, :-1], root), summary)
+    shortfall = jnp.maximum(system.log_floor - log_lam.reshape(-1), 0)
+    log_det += (jnp.where(penalized_df > 1e-9, shortfall, 0) * penalized_df).sum()
+    by_lam = penalties.reshape(log_lam.shape), penalized_df.reshape(log_lam.shape)
+    summary = Summary(rss, penalties.sum(), df, sizes.n - df, log_det, by_lam)
+    motion = -matmul(root, matmul(each * unknowns[None, :], whitener).T)
+    return Solution(matmul(system.columns, unknowns), root, summary, unknown_df, motion)

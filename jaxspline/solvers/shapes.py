@@ -10,12 +10,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.lax import stop_gradient
 
 from jaxspline.bases.basis import Basis
-from jaxspline.solvers import dense
-from jaxspline.solvers.penalized import System
-from jaxspline.support.arrays import divide, einsum, epsilon, frozen, matmul, variation, with_value
+from jaxspline.solvers.derivatives import minimum
+from jaxspline.solvers.terms import TermSolver
+from jaxspline.support import dense
+from jaxspline.support.arrays import matmul, safe_divide, with_value
 from jaxspline.support.devices import varying_like
+from jaxspline.support.float64 import EPSILON
+from jaxspline.terms.smooth import Smooth
 
 # The derivative that keeps one sign, and that sign.
 SHAPES = {
@@ -32,6 +36,8 @@ class Shaped(NamedTuple):
     coef: Array
     # Of the covariance, if the constraints that bind were known to.
     covariance_root: Array
+    rss: Array
+    df: Array
     converged: Array
 
 
@@ -69,44 +75,40 @@ def holds(basis: Basis, shape: str, coef: Array, level: Array) -> Array:
     return (amounts[order:] >= 0).all()
 
 
-def impose(
-    basis: Basis, shape: str, system: System, penalty: Array, log_lam: Array, level: Array
-) -> Shaped:
-    """`penalty` is the root of the system's, on the basis's own coefficients."""
-    order, sign = SHAPES[shape]
-    mix, digits = sign * _generators(basis, order), -math.log(epsilon(log_lam))
+def impose(smooth: Smooth, shape: str, solver: TermSolver, log_lam: Array, level: Array) -> Shaped:
+    """The best curve of this shape, given the level that was taken off y."""
+    (order, sign), basis, system = SHAPES[shape], smooth.basis, solver.system
+    mix, triangle, digits = sign * _generators(basis, order), solver.triangle, -math.log(EPSILON)
     level = level * float(not order)  # the other shapes do not depend on it
-    response = system.response + level * system.triangle.sum(axis=1)
     # The null space has no columns of its own here, so rounding limits lam at both ends.
-    underdetermined = system.deficient | (system.rank < basis.size)
-    floor = system.log_balance - jnp.where(underdetermined, 0.9, 2) * digits
-    ceiling = system.log_balance + 1.4 * digits
+    underdetermined = (triangle.rank < basis.size) | basis.periodic
+    floor = system.log_balance[0] - jnp.where(underdetermined, 0.9, 2) * digits
+    ceiling = system.log_balance[0] + 1.4 * digits
     log_lam = jnp.where(log_lam < floor, floor, jnp.where(log_lam > ceiling, ceiling, log_lam))
-    stiff = jnp.exp(log_lam / 2) * matmul(penalty, mix)
-    free = jnp.arange(basis.size) < min(order, system.idle.size)
-    stiff = jnp.where(free[None, :], 0, stiff)
+    rough = smooth.penalty.for_fit(basis, smooth.lookup)[0]
+    stiff = matmul(rough, mix)
+    # What the penalty leaves free must cost nothing, however narrow the spans.
+    cancelled = abs(stiff) <= 64 * EPSILON * matmul(abs(rough), abs(mix))
+    free = jnp.arange(basis.size) < min(order, smooth.free)
+    stiff = with_value(jnp.where(cancelled, 0, stiff), stiff)
+    stiff = jnp.where(free[None, :], 0, jnp.exp(log_lam / 2) * stiff)
 
-    data = jnp.concatenate([matmul(system.triangle, mix), response[:, None]], axis=1)
+    response = triangle.response + level * triangle.factor.sum(axis=1)
     # With too few distinct x for the null space, the least slopes are taken.
-    tiny = jnp.where(system.idle.any(), jnp.exp((system.log_weight - 0.75 * digits) / 2), 0)
-    least = tiny * jnp.diff(mix, axis=0)
-    rough = dense.upper_triangle(jnp.concatenate([stiff, least, 0 * mix]))
-    rows = frozen(jnp.concatenate([data, jnp.pad(rough, ((0, 0), (0, 1)))]))
-    rows = rows[jnp.argsort(-abs(rows[:, :-1]).max(axis=1))]  # light rows stay exact only if last
-    amounts, whitener, converged = _bounded_least_squares(rows, order)
+    tiny = jnp.where(system.aliased.any(), jnp.exp((system.log_weight - 0.75 * digits) / 2), 0)
+    rough = dense.gram_schmidt(jnp.concatenate([stiff, tiny * jnp.diff(mix, axis=0)]))[1]
+    rows = jnp.block([[matmul(triangle.factor, mix), response[:, None]], [rough, 0 * rough[:, :1]]])
+    amounts, whitener, converged = _bounded_least_squares(stop_gradient(rows), order)
 
-    # On this face the problem is unconstrained, and its normal equations give the derivatives.
-    directions = jnp.concatenate([whitener, amounts[:, None]], axis=1)
-    coef, bends = matmul(mix, directions), matmul(stiff, directions)
-    local = system.live.combine(coef).at[:, 0, -1].add(-system.mean_y - level)
-    form = einsum("pai,pab,pbj->ij", local, system.sums.gram, local) + matmul(bends.T, bends)
-    slope = variation(einsum("pa,pai->i", system.sums.cross, local) - form[-1])[:-1]
-    root = dense.near_identity(variation(form[:-1, :-1]))[0]
-    root, step = matmul(coef[:, :-1], root), matmul(slope, root)
-    coef = coef[:, -1] + matmul(root, step)
+    # On this face the problem is unconstrained, so the usual rule gives the derivatives.
+    assert solver.change
+    directions = jnp.c_[whitener, amounts]
+    coef, bends = matmul(mix, directions).at[:, -1].add(-level), matmul(stiff, directions)
+    found = minimum(triangle, solver.change, coef, matmul(bends.T, bends))
+    best = matmul(coef, found.step)
     if order == 1:  # in spite of rounding
-        coef = with_value(sign * lax.cummax(sign * frozen(coef)), coef)
-    return Shaped(coef - level, root, converged)
+        best = with_value(sign * lax.cummax(sign * stop_gradient(best)), best)
+    return Shaped(best, matmul(coef[:, :-1], found.root), found.rss, found.df, converged)
 
 
 class _Face(NamedTuple):
@@ -122,7 +124,8 @@ class _Face(NamedTuple):
 def _bounded_least_squares(rows: Array, free: int) -> tuple[Array, Array, Array]:
     """Minimise `|rows @ (amounts, -1)|` with all amounts but the first `free` nonnegative.
 
-    This is Lawson and Hanson's method, but it takes on several columns at a time.
+    This is the active-set method of Lawson and Hanson (1974, chapter 23),
+    but it takes on several columns at a time.
     """
     size = rows.shape[1] - 1
     index, identity = jnp.arange(size), jnp.eye(size, dtype=rows.dtype)
@@ -130,23 +133,23 @@ def _bounded_least_squares(rows: Array, free: int) -> tuple[Array, Array, Array]
     def improve(face: _Face) -> _Face:
         order = jnp.argsort(~face.used, stable=True)
         back, leading = jnp.argsort(order), face.used[order]
-        triangle = dense.upper_triangle(rows[:, jnp.append(order, size)])[:size]
+        triangle = dense.gram_schmidt(rows[:, jnp.append(order, size)])[1][:size]
         block = leading[:, None] & leading[None, :]
         whitener = dense.invert_triangle(jnp.where(block, triangle[:, :-1], identity))
         whitener = jnp.where(block, whitener, 0)[back]
         wanted = matmul(whitener, triangle[:, -1])
         # How much each other column would take off the residual's length.
         rest = jnp.where(leading[:, None], 0, triangle)
-        gain = divide(matmul(rest[:, -1], rest[:, :-1]), jnp.linalg.norm(rest[:, :-1], axis=0))
+        gain = safe_divide(matmul(rest[:, -1], rest[:, :-1]), jnp.linalg.norm(rest[:, :-1], axis=0))
         gain = gain[back]
         # Rounding could otherwise take a column on and off for ever.
         patience = 4 * jnp.exp2(face.steps / (size / 4 + 4))
-        worthwhile = gain > patience * epsilon(gain) * jnp.linalg.norm(rows[:, -1])
+        worthwhile = gain > patience * EPSILON * jnp.linalg.norm(rows[:, -1])
         neighbours = jnp.pad(gain, 1)
         joining = worthwhile & (gain >= neighbours[:-2]) & (gain > neighbours[2:])
 
         blocked = face.used & (index >= free) & (wanted <= 0)
-        room = jnp.where(blocked, divide(face.amounts, face.amounts - wanted), 1)
+        room = jnp.where(blocked, safe_divide(face.amounts, face.amounts - wanted), 1)
         amounts = jnp.where(
             blocked.any(), face.amounts + room.min() * (wanted - face.amounts), wanted
         )
@@ -157,7 +160,7 @@ def _bounded_least_squares(rows: Array, free: int) -> tuple[Array, Array, Array]
         )
 
     def unfinished(face: _Face) -> Array:
-        return ~face.done & (face.steps < -math.log2(epsilon(rows)) / 2 * (size / 4 + 4))
+        return ~face.done & (face.steps < -math.log2(EPSILON) / 2 * (size / 4 + 4))
 
     zeros = jnp.zeros_like(identity[0])
     start = _Face(jnp.ones(size, bool), zeros, identity, jnp.asarray(False), zeros[0])

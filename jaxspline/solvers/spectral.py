@@ -1,4 +1,8 @@
-"""The spectral (Demmler-Reinsch) form: one decomposition, then each lam costs a few sums."""
+"""The penalty's eigenbasis (Demmler and Reinsch 1975), in which each lam costs a few sums.
+
+The modes are orthogonal both over the data and under the penalty. If mode i has weight d[i] in the
+data and p[i] in the penalty, the fit keeps the share d[i] / (d[i] + lam p[i]) of its amplitude.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,18 +11,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspline.solvers.dense import eigen, singular
-from jaxspline.solvers.penalized import Solution, System, factorise
-from jaxspline.solvers.summary import Summary, Survey
-from jaxspline.support.arrays import divide, epsilon, frozen, matmul, only_if
+from jaxspline.solvers.penalized import Factors, System
+from jaxspline.solvers.summary import Profile, Summary
+from jaxspline.support import dense
+from jaxspline.support.arrays import matmul, only_if, safe_divide
+from jaxspline.support.float64 import EPSILON
 
 GRID_SIZE = 96
-# A relative error that a quicker way may make. Only float64 can stay below it.
-NEGLIGIBLE = 1e-12
+# A bound on the relative error of a solution from the modes, which is some hundred times less.
+_NEGLIGIBLE = 1e-10
+# An eigenvalue this much below the greatest keeps half its digits.
+_RESOLVED = 1e-8
 
 
 class Spectrum(NamedTuple):
-    """Uncoupled modes. At the reference lam, `data + penalty` is one for each."""
+    """Uncoupled modes. Their `penalty` is that at the reference lam."""
 
     log_reference: Array
     data: Array
@@ -48,7 +55,7 @@ class Spectrum(NamedTuple):
             log_det=jnp.log1p(self._stretch() * jnp.exp(self.log_reference - log_lam)).sum(),
         )
 
-    def survey(self, grid: Array) -> Survey:
+    def on_grid(self, grid: Array) -> Profile:
         """Curves that share their modes share all but one matrix product."""
         penalty, total = jax.vmap(self.weights)(grid)
         kept, shrunk, power = self.data[None] / total, penalty / total, self.response**2
@@ -60,115 +67,89 @@ class Spectrum(NamedTuple):
             rss=self.unexplained + matmul(shrunk * shrunk, power),
             penalty=matmul(kept * shrunk, power),
         )
-        return Survey(grid, summary)
+        return Profile(grid, summary)
 
     def _stretch(self) -> Array:
         """The lam, over the reference, at which each mode is halved; zero if there is none."""
-        return divide(self.data, self.penalty)
+        return safe_divide(self.data, self.penalty)
 
     def grid(self, log_floor: Array) -> Array:
         stretch = self._stretch()
-        most = jnp.maximum(stretch.max(), epsilon(stretch))
+        most = jnp.maximum(stretch.max(), EPSILON)
         least = jnp.where(stretch > 0, stretch, most).min()
         # Close to interpolation nothing is left to estimate the noise from.
         spare = self.n > self.seen.sum(dtype=self.n.dtype)
-        margin = jnp.where(spare, math.log(epsilon(stretch)), math.log(1e-3))
+        margin = jnp.where(spare, math.log(EPSILON), math.log(1e-3))
         hi = self.log_reference + jnp.log(most) + math.log(1e4)
         lo = jnp.maximum(self.log_reference + jnp.log(least) + margin, log_floor)
         return jnp.linspace(jnp.minimum(lo, hi - 1), hi, GRID_SIZE)
 
 
 class Decomposition(NamedTuple):
-    """The spectrum of a fit on a basis, and the way back to its coefficients."""
+    """The spectrum of a model with one penalty, and the way back to its unknowns."""
 
     spectrum: Spectrum
-    # The coefficients of each mode, in columns.
+    # The unknowns of each mode, in columns, with those of the null space first.
     modes: Array
-    # The fit in the null space, which is taken out first so that none of it leaks into the modes.
-    free_coef: Array
-    # What the spectrum's log determinant leaves out.
-    log_det: Array
+    # The sum of the squares of the design, to which its rounding errors are proportional.
+    size: Array
 
-    def solve(self, log_lam: Array) -> Solution:
-        """Differentiable in lam alone. Modes that the data do not see are left out."""
+    @staticmethod
+    def of(system: System) -> "Decomposition":
+        """The penalty is the identity on the unknowns that follow the free ones."""
+        null_space, sizes = system.null_space, system.sizes
+        count = null_space.rows.shape[1]
+        overlap = matmul(null_space.rows.T, system.design[:, count:])
+        design = system.design[:, count:] - matmul(null_space.rows, overlap)
+        seen = jnp.arange(design.shape[1], dtype=float) < sizes.rank - sizes.null_dimension
+        rotation = _right_singular_vectors(design, seen)
+        rows = matmul(design, rotation)
+        data = (rows**2).sum(axis=0)
+        data = jnp.where(seen & (data > (16 * EPSILON) ** 2 * data.max(initial=0)), data, 0)
+        rows *= safe_divide(1.0, jnp.sqrt(data))[None, :]
+
+        # The free fit is taken out first, so that none of it leaks into the other modes.
+        free = matmul(system.response, null_space.rows)
+        residual = system.response - matmul(null_space.rows, free)
+        amplitudes = matmul(residual, rows)
+        (log_balance,) = system.log_balance
+        spectrum = Spectrum(
+            log_balance,
+            jnp.concatenate([(~system.aliased[:count]).astype(float), data]),
+            system.stiffness[0] * jnp.exp(log_balance),
+            jnp.concatenate([free, amplitudes]),
+            system.unexplained + ((residual - matmul(rows, amplitudes)) ** 2).sum(),
+            sizes.n,
+        )
+        bends = jnp.pad(rotation, ((count, 0), (0, 0)))
+        bends -= matmul(null_space.unknowns, matmul(overlap, rotation))
+        return Decomposition(spectrum, jnp.c_[null_space.unknowns, bends], (system.design**2).sum())
+
+    def curve(self, system: System, log_lam: Array) -> tuple[Array, Array]:
+        """The coefficients and their covariance's root, without modes that the data do not see."""
         spectrum, total = self.spectrum, self.spectrum.weights(log_lam)[1]
-        amplitudes = jnp.sqrt(spectrum.data) * spectrum.response / total
-        root = self.modes * jnp.where(spectrum.seen, 1 / jnp.sqrt(total), 0)[None, :]
-        coef = self.free_coef + matmul(self.modes, amplitudes)
-        summary = spectrum.summary(log_lam)
-        return Solution(coef, root, summary._replace(log_det=summary.log_det + self.log_det))
+        scale = jnp.where(spectrum.seen, lax.rsqrt(total), 0)
+        root = matmul(system.columns, self.modes) * scale[None, :]
+        return matmul(root, jnp.sqrt(spectrum.data) * spectrum.response * scale), root
 
-    def is_exact(self, log_lam: Array) -> Array:
-        """Whether `solve` is as good at this lam as a factorisation of its own."""
-        spectrum = self.spectrum
-        largest = jnp.exp(jnp.maximum(log_lam - spectrum.log_reference, 0))
-        error = epsilon(largest) * largest / spectrum.weights(log_lam)[1].min()
-        return spectrum.seen.all() & (error < NEGLIGIBLE)
-
-
-def _without_free_fit(system: System) -> tuple[System, Array]:
-    """Gram-Schmidt on the null space's columns and the response, carrying their coefficients."""
-    rows, order = len(system.design), system.idle.size
-    columns = jnp.concatenate([system.design, system.to_coef]).T[len(system.penalty) :]
-    remaining = jnp.concatenate([columns, jnp.pad(system.response, (0, len(system.to_coef)))[None]])
-
-    def remove(index: Array, remaining: Array) -> Array:
-        products = (remaining[:, :rows] * remaining[index, None, :rows]).sum(axis=1)
-        return remaining - divide(products, products[index])[:, None] * remaining[index, None]
-
-    last = lax.fori_loop(0, order, remove, remaining)[-1]
-    return system._replace(response=last[:rows]), -last[rows:]
+    def factors(self, system: System, lams: Array) -> tuple[Factors, Array]:
+        """The solution at a lam, and whether it is as good as a factorisation of its own."""
+        spectrum, penalty = self.spectrum, lams[0] * system.stiffness[0]
+        total = spectrum.data + penalty
+        whitener = self.modes * safe_divide(1.0, jnp.sqrt(total))[None, :]
+        unknowns = matmul(whitener, spectrum.response * jnp.sqrt(safe_divide(spectrum.data, total)))
+        summary = spectrum.summary(jnp.log(lams[0]))
+        factors = Factors(
+            unknowns, whitener, summary.rss, summary.log_det + system.null_space.log_det
+        )
+        weakest = jnp.where(penalty > 0, total, jnp.inf).min()
+        return factors, EPSILON * self.size < _NEGLIGIBLE * weakest
 
 
-def _modes_of_penalty(rows: Array, free: Array) -> tuple[Array, Array]:
-    """The squared singular values, falling and zero where `free`, and their vectors in rows."""
-
-    def exactly() -> tuple[Array, Array]:
-        sines, rotation = singular(rows)
-        return sines**2, rotation
-
-    if epsilon(rows) > NEGLIGIBLE:
-        squares, rotation = exactly()
-    else:  # a third quicker, but it loses digits of the smallest
-        squares, rotation = eigen(matmul(rows.T, rows))
-        blurred = (~free[::-1] & (squares * NEGLIGIBLE < epsilon(rows))).any()
-        squares, rotation = only_if(blurred, exactly, (squares[::-1], rotation.T[::-1]))
-    return jnp.where(free, 0, squares), rotation
-
-
-def decompose(system: System) -> Decomposition:
-    system, free_coef = _without_free_fit(frozen(system))
-    size, order = system.design.shape[1], system.idle.size
-    # The modes span about size**(2 * order) in lam. The first SVD resolves twice as many decades
-    # above the reference as below it.
-    log_reference = system.log_balance + 2 * order / 3 * math.log(max(size / math.pi, 1))
-    factors = factorise(system, log_reference)
-    remaining = size - jnp.arange(size, dtype=log_reference.dtype)
-    penalty, rotation = _modes_of_penalty(factors.penalty_q, remaining <= system.least_df)
-    seen = remaining <= system.rank
-
-    def resolve_rough_end() -> Array:
-        by_data = singular(factors.data_q)[1][::-1]
-        return jnp.where(penalty[:, None] > 0.5, by_data, rotation)
-
-    crowded = (seen & (1 - penalty < 1e4 * epsilon(penalty))).any()
-    rotation = only_if(crowded, resolve_rough_end, rotation)
-    shapes = matmul(factors.data_q, rotation.T)
-    data = (shapes**2).sum(axis=0)
-    data = jnp.where(seen & (data > (16 * epsilon(data)) ** 2), data, 0)
-    shapes *= divide(1.0, jnp.sqrt(data))[None, :]
-
-    # A rough mode is read off the residual, where the smooth bulk of the response cannot leak in.
-    residual = system.response - matmul(factors.data_q, matmul(system.response, factors.data_q))
-    response = jnp.where(
-        penalty > 0.5, divide(matmul(residual, shapes), penalty), matmul(system.response, shapes)
-    )
-    unseen = residual - matmul(shapes, penalty * response)
-    unexplained = system.unexplained + (unseen**2).sum()
-    spectrum = Spectrum(log_reference, data, penalty, response, unexplained, system.n)
-    return Decomposition(
-        spectrum,
-        matmul(system.to_coef, matmul(factors.whitener, rotation.T)),
-        free_coef,
-        factors.log_det - spectrum.summary(log_reference).log_det,
-    )
+def _right_singular_vectors(matrix: Array, seen: Array) -> Array:
+    """In columns, by falling singular value. Those that are `seen` must be resolved."""
+    if not matrix.shape[1]:
+        return matrix[:0]
+    squares, vectors = dense.eigen(matmul(matrix.T, matrix))  # it takes half as long as an SVD
+    blurred = (seen[::-1] & (squares < _RESOLVED * squares[-1])).any()
+    return only_if(blurred, lambda: dense.singular(matrix)[1].T, vectors[:, ::-1])

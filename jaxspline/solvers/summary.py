@@ -2,10 +2,15 @@
 
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from jax import Array
 
-# Residuals of this many epsilons, on y of size one, may be rounding error.
-ROUNDING = 32
+from jaxspline.support.float64 import EPSILON
+
+
+def noise_floor(precision: str) -> float:
+    """The size of a residual that may be rounding error, in data or fit, for y near 1."""
+    return max(4 * float(np.finfo(precision).eps), 32 * EPSILON)
 
 
 class Summary(NamedTuple):
@@ -19,6 +24,8 @@ class Summary(NamedTuple):
     residual_df: Array
     # log det(X'WX + lam P) - log det+(lam P)
     log_det: Array
+    # Each lam's part of the penalty, and the part of df that it acts on, if there may be several.
+    by_lam: tuple[Array, Array] | None = None
 
 
 class Sizes(NamedTuple):
@@ -26,8 +33,8 @@ class Sizes(NamedTuple):
 
     n: Array
     # The degrees of freedom at lam = inf and at lam = 0.
-    least_df: Array
-    most_df: Array
+    null_dimension: Array
+    rank: Array
     # A residual sum this small is rounding error.
     rounding: Array
 
@@ -44,19 +51,19 @@ class Solver(Protocol):
         """The weighted sum of squared errors in predicting each observation from the others."""
 
 
-class Survey(NamedTuple):
+class Profile(NamedTuple):
     """Summaries, perhaps rough, on an even grid from all but unpenalized to all but flat."""
 
     log_lam: Array
     summary: Summary
 
 
-class Scout(Solver, Protocol):
+class Profiler(Solver, Protocol):
     """A solver made for one criterion to try many lam, at the price of all other derivatives."""
 
     @property
     def tolerance(self) -> float:
         """How closely log lam is worth finding."""
 
-    def survey(self) -> Survey:
+    def on_grid(self) -> Profile:
         """For REML, only `rss + penalty` and `log_det` need be right; otherwise, the rest."""

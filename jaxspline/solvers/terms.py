@@ -1,273 +1,151 @@
-"""The solver for a model of several terms, with one lam for each axis."""
+"""The solver for a model of any terms: it turns lam into the few numbers that criteria need."""
 
-import math
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.lax import stop_gradient
 
-from jaxspline.solvers import dense
-from jaxspline.solvers.designs import Moments
-from jaxspline.solvers.modes import Modes
-from jaxspline.solvers.summary import ROUNDING, Sizes, Summary
-from jaxspline.support.arrays import (
-    divide,
-    epsilon,
-    frozen,
-    matmul,
-    variation,
-    with_value,
-)
-
-
-class Root(NamedTuple):
-    """A triangle R with R'R = gram + ridge * diag(gram), and the least ridge that allows one.
-
-    The terms share the constant, so the matrix itself is singular. A function that no observation
-    meets is cut off from the others exactly.
-    """
-
-    triangle: Array
-    ridge: Array
-
-    @staticmethod
-    def of(gram: Array) -> "Root":
-        gram = frozen(gram)
-        diagonal = jnp.diagonal(gram)
-
-        def with_more(root: Root) -> Root:
-            added = jnp.where(diagonal > 0, 8 * root.ridge * diagonal, 1)
-            return Root(dense.cholesky(gram + jnp.diag(added)), 8 * root.ridge)
-
-        def failed(root: Root) -> Array:
-            return jnp.isnan(root.triangle[-1, -1]) & (root.ridge < epsilon(gram) ** 0.4)
-
-        least = jnp.full_like(diagonal[0], math.sqrt(len(gram)) * epsilon(gram) / 4)
-        return lax.while_loop(failed, with_more, Root(jnp.full_like(gram, jnp.nan), least))
+from jaxspline.data.sample import Response
+from jaxspline.solvers.derivatives import nearby
+from jaxspline.solvers.penalized import Factors, Solution, System, factorise, solution
+from jaxspline.solvers.spans import Folds, Spans
+from jaxspline.solvers.spectral import Decomposition
+from jaxspline.solvers.summary import Profile, Sizes, Summary, noise_floor
+from jaxspline.solvers.triangle import Design, Moments, Triangle
+from jaxspline.support.arrays import only_if, variation, with_derivatives
+from jaxspline.support.float64 import EPSILON
+from jaxspline.terms.model import Penalties, Terms
 
 
-def find_idle(modes: Modes, gram: Array, ridge: Array) -> Array:
-    """The free modes that the data cannot tell from earlier ones, which are held at zero."""
-    free, gram = modes.free(), frozen(gram)
-    columns = frozen(modes.to_coef())[:, free]
-    scale = matmul(matmul(abs(columns).T, gram) * abs(columns).T, jnp.ones_like(gram[0]))
-    noise = scale * jnp.maximum(4 * ridge, epsilon(gram) ** 0.57)
+class Rows(NamedTuple):
+    """The observations of a fit."""
 
-    def eliminate(remaining: Array, index: Array) -> tuple[Array, Array]:
-        row = remaining[index]
-        aliased = ~(row[index] > noise[index])
-        ratios = divide(row, jnp.where(aliased, 0, row[index]))
-        return remaining - row[:, None] * ratios[None, :], aliased
+    design: Design
+    response: Response
 
-    products = matmul(columns.T, matmul(gram, columns))
-    aliased = lax.scan(eliminate, products, jnp.arange(len(free)))[1]
-    return jnp.zeros(len(gram), bool).at[free].set(aliased)
+    def reduce(self, like: Array | None = None, folds: Folds | None = None) -> Triangle:
+        """With `like`, the y of a curve with the same absent rows, a batch shares its factor."""
+        reduce = partial(Spans.reduce, self.design, folds=folds) if folds else self.design.reduce  # type: ignore[arg-type]
+        own = reduce(self.response)
+        if like is None:
+            return own
+        shared = reduce(self.response.without_y(like))
+        return shared._replace(response=own.response, unexplained=own.unexplained)
 
+    def change(self, size: int, folds: Folds | None = None) -> Moments:
+        """Zeros with the derivatives of the moments. With folds, those of each training set."""
 
-class Expansion(NamedTuple):
-    """The fit at one lam, and enough to give the summary to second order about it.
+        def of_rows(rows: Rows, *fold: Array) -> Moments:
+            if folds and isinstance(rows.design, Spans):
+                moments = rows.design.moments(rows.response, Folds(fold[0], count))
+            else:
+                moments = rows.design.moments(rows.response)
+            return jax.tree.map(variation, moments)
 
-    With t = 1 - (old penalty) / (new penalty) for each mode, and F the part of the smoother that
-    acts on the penalized modes, the determinant changes by a factor det(I - t F). So nothing
-    cancels, however stiff a term is.
-    """
-
-    centre: Summary
-    unknowns: Array
-    whitener: Array
-    # Each axis's share in each mode's penalty.
-    shares: Array
-    smoother: Array
-    # The unknowns times the root of their penalty.
-    bends: Array
-
-    @property
-    def penalized_df(self) -> Array:
-        return matmul(self.shares, jnp.diagonal(self.smoother))
-
-    def summary(self, step: Array) -> Summary:
-        """At this step in each log lam."""
-        growth, smoother, old = matmul(jnp.expm1(step), self.shares), self.smoother, self.centre
-        t = growth / (1 + growth)
-        own, squared = jnp.diagonal(smoother), matmul(smoother, smoother)
-        first = matmul(smoother, t * self.bends)
-        cost = old.rss + old.penalty + (t * self.bends * (self.bends + first)).sum()
-        penalty = ((1 - t) * (self.bends + first + matmul(smoother, t * first)) ** 2).sum()
-        lost = (
-            t * (own - jnp.diagonal(squared) + matmul(smoother * (smoother - squared), t))
-        ).sum()
-        log_det = old.log_det - (t * (own + matmul(smoother**2, t) / 2)).sum()
-        return Summary(cost - penalty, penalty, old.df - lost, old.residual_df + lost, log_det)
+        count, batch = (folds.total, (folds.total,)) if folds else (0, ())
+        zeros = Moments(*(jnp.zeros((*batch, *[size] * rank)) for rank in (2, 1, 0)))
+        return with_derivatives(zeros, of_rows, self, *(folds or ())[:1])
 
 
-class TermSolution(NamedTuple):
-    coef: Array
-    covariance_root: Array
-    summary: Summary
-    # Each mode's part of df.
-    mode_df: Array
+def motion_of(terms: Terms) -> Penalties:
+    """Zeros with the derivatives of the terms' columns and penalties."""
+    layers, _, size = terms.owners().shape
+    zeros = Penalties(jnp.zeros((size, size)), jnp.zeros((layers, size, size)))
+    return with_derivatives(zeros, lambda terms: jax.tree.map(variation, terms.penalties()), terms)
 
 
 class TermSolver(NamedTuple):
-    """The moments are those of the residuals from `base`, which keeps sums of squares exact."""
+    """A model and its data. Only the last three fields, if it has them, carry derivatives."""
 
-    modes: Modes
-    idle: Array
-    moments: Moments
-    base: Array
-    n: Array
-    # Constants: the problem as `|response - design @ u|**2 + unexplained`.
-    design: Array
-    response: Array
-    unexplained: Array
+    system: System
+    triangle: Triangle
+    owners: Array
+    # The factors at the one lam that it is then good for.
+    factors: Factors | None = None
+    rows: Rows | None = None
+    change: Moments | None = None
+    moved: Penalties | None = None
 
     @staticmethod
-    def of(modes: Modes, idle: Array, moments: Moments, root: Root, n: Array) -> "TermSolver":
-        seen = frozen(jnp.diagonal(moments.gram)) > 0
-        to_coef = jnp.where(idle[None, :] | ~seen[:, None], 0, frozen(modes.to_coef()))
-        zeros = jnp.zeros_like(moments.cross)
-        solver = TermSolver(
-            modes, idle, moments, zeros, n, matmul(root.triangle, to_coef), zeros, n
-        )
-        return solver.about(zeros, moments, root)
+    def of(
+        triangle: Triangle, terms: Terms, n: Array, precision: str, aliased: Array | None = None
+    ) -> "TermSolver":
+        system = System.of(triangle, stop_gradient(terms), n, noise_floor(precision), aliased)
+        return TermSolver(system, triangle, jnp.asarray(terms.owners()))
 
-    def about(self, base: Array, residual: Moments, root: Root) -> "TermSolver":
-        """With the moments of the residuals from another base. Their derivatives follow."""
-        gram, cross, square = self.moments
-        shift, residual = base - self.base, frozen(residual)
-        moved = matmul(gram, shift)
-        moments = Moments(
-            gram,
-            with_value(residual.cross, cross - moved),
-            with_value(residual.square, square + matmul(moved - 2 * cross, shift)),
-        )
-        explained = dense.solve_transposed(root.triangle, residual.cross)
-        seen = frozen(jnp.diagonal(gram)) > 0
-        return self._replace(
-            moments=moments,
-            base=base,
-            response=matmul(root.triangle, jnp.where(seen, base, 0)) + explained,
-            unexplained=jnp.maximum(residual.square - (explained**2).sum(), 0),
-        )
-
-    def coef(self, unknowns: Array) -> Array:
-        return matmul(self.modes.to_coef(), jnp.where(self.idle, 0, unknowns))
-
-    def is_blurred(self, fit: Expansion, root: Root) -> Array:
-        """Whether rounding in the moments shows in this fit's residual sum."""
-        gram, distance = self.moments.gram, self.coef(fit.unknowns) - self.base
-        error = root.ridge * matmul(jnp.diagonal(gram), distance**2)
-        return error > epsilon(gram) ** 0.6 * (fit.centre.rss + self.sizes.rounding)
+    def on_rows(self, rows: Rows, terms: Terms) -> Self:
+        """With the observations that were reduced, and so with derivatives."""
+        change = rows.change(len(self.system.columns))
+        return self._replace(rows=rows, change=change, moved=motion_of(terms))
 
     @property
     def sizes(self) -> Sizes:
-        least = (~self.idle[self.modes.free()]).sum(dtype=self.n.dtype)
-        weight = frozen(jnp.trace(self.moments.gram))
-        most = jnp.minimum(self.n, (~self.idle).sum(dtype=self.n.dtype))
-        return Sizes(self.n, least, most, weight * (ROUNDING * epsilon(weight)) ** 2)
+        return self.system.sizes
 
-    def halving(self) -> Array:
-        """For each axis and mode, about the log lam that halves it; NaN if there is none."""
-        stiffness, weight = self.modes.stiffness(), (self.design**2).sum(axis=0)[None, :]
-        return jnp.where(
-            (stiffness > 0) & (weight > 0), jnp.log(divide(weight, stiffness)), jnp.nan
-        )
+    def at(self, log_lam: Array, modes: "Modes | None" = None) -> Self:
+        """Factorised at this lam, from the modes if they are exact enough there."""
+        system, lams = self.system, self.system.lams(stop_gradient(log_lam))
+        if modes is None:
+            return self._replace(factors=factorise(system, lams))
+        factors, exact = modes.decomposition.factors(system, lams)
+        return self._replace(factors=only_if(~exact, lambda: factorise(system, lams), factors))
 
-    def log_range(self) -> tuple[Array, Array]:
-        """From where each lam halves its roughest mode to where it halves its smoothest."""
-        halving = self.halving()
-        lo, hi = jnp.nanmin(halving, axis=1), jnp.nanmax(halving, axis=1)
-        return jnp.nan_to_num(lo), jnp.nan_to_num(hi)
+    def solve(self, log_lam: Array) -> Solution:
+        factors = self.factors or self.at(log_lam).factors
+        assert factors
+        value = solution(self.system, stop_gradient(log_lam), factors)
+        if self.change is None:
+            return value
+        inputs = (self.system, self.triangle, self.change, self.moved, self.owners)
+        return with_derivatives(value, nearby, *inputs, log_lam, factors)
 
-    def _lams(self, log_lam: Array) -> Array:
-        (lo, hi), digits = self.log_range(), -math.log(epsilon(self.n))
-        floor, ceiling = lo - 0.6 * digits, hi + digits
-        return jnp.exp(
-            jnp.where(log_lam < floor, floor, jnp.where(log_lam > ceiling, ceiling, log_lam))
-        )
+    def summary(self, log_lam: Array) -> Summary:
+        return self.solve(log_lam).summary
 
-    def expand(self, log_lam: Array) -> Expansion:
-        """A constant to derivatives."""
-        self, log_lam = frozen((self, log_lam))
-        each = self._lams(log_lam)[:, None] * self.modes.stiffness()
-        penalty = each.sum(axis=0)
-        roots, penalized = jnp.sqrt(penalty), penalty > 0
-        top = jnp.pad(jnp.diag(jnp.where(self.idle, 1, roots)), ((0, 0), (0, 1)))
-        data = jnp.concatenate([self.design, self.response[:, None]], axis=1)
-        triangle = dense.upper_triangle(jnp.concatenate([top, data]))
-        whitener = dense.invert_triangle(triangle[:-1, :-1])
-        unknowns = matmul(whitener, triangle[:-1, -1])
+    def leave_one_out(self, log_lam: Array) -> Array:
+        assert self.rows
+        return _leave_one_out(self.rows, *self.solve(log_lam)[:2])
 
-        scaled = roots[:, None] * whitener
-        held = matmul(scaled, scaled.T)
-        # One less the diagonal would cancel for a stiff mode. That of (covariance @ gram) does not.
-        own = (matmul(matmul(self.design.T, self.design), whitener) * whitener).sum(axis=1)
-        plain, noise = jnp.maximum(1 - jnp.diagonal(held), 0), epsilon(own) ** 0.5
-        own = jnp.where((plain < 0.1) & (abs(own - plain) < noise), jnp.maximum(own, 0), plain)
-        smoother = jnp.where(
-            jnp.eye(len(own), dtype=bool), jnp.where(penalized, own, 0)[None, :], -held
-        )
-        # Close to interpolation the ridge would count as data.
-        df = jnp.minimum(self.sizes.least_df + jnp.trace(smoother), self.n)
-        misfit, bends = self.response - matmul(self.design, unknowns), roots * unknowns
-        log_det = (
-            2 * jnp.log(abs(jnp.diagonal(triangle)[:-1]) / jnp.where(penalized, roots, 1)).sum()
-        )
-        centre = Summary(
-            self.unexplained + (misfit**2).sum(), (bends**2).sum(), df, self.n - df, log_det
-        )
-        return Expansion(
-            centre, unknowns, whitener, divide(each, penalty[None, :]), smoother, bends
-        )
-
-    def solve(self, log_lam: Array) -> TermSolution:
-        return _solve(self, log_lam)
-
-    def _solution(self, fit: Expansion) -> TermSolution:
-        to_coef = jnp.where(self.idle[None, :], 0, self.modes.to_coef())
-        free = jnp.zeros_like(self.idle).at[self.modes.free()].set(True) & ~self.idle
-        in_powers = 2 * jnp.where(free, self.modes.log_sizes(), 0).sum()
-        return TermSolution(
-            matmul(to_coef, fit.unknowns),
-            matmul(to_coef, fit.whitener),
-            fit.centre._replace(log_det=fit.centre.log_det + in_powers),
-            jnp.where(free, 1, jnp.diagonal(fit.smoother)),
-        )
-
-    def _nearby(self, log_lam: Array) -> TermSolution:
-        """With derivatives of every order, from the normal equations in whitened coordinates."""
-        fit, (gram, cross, square) = self.expand(log_lam), self.moments
-        to_coef = jnp.where(self.idle[None, :], 0, self.modes.to_coef())
-        penalty = self.modes.penalty(self._lams(log_lam))
-        whitener = jnp.where(self.idle[:, None], 0, fit.whitener)
-        directions = matmul(to_coef, whitener)
-        data = matmul(directions.T, matmul(gram, directions))
-        change = variation(data + matmul(whitener.T, matmul(penalty, whitener)))
-        root, log_det = dense.near_identity(change)
-
-        shift = matmul(to_coef, fit.unknowns) - self.base
-        slope = matmul(cross - matmul(gram, shift), directions)
-        slope -= matmul(matmul(penalty, fit.unknowns), whitener)
-        whitener = matmul(whitener, root)
-        unknowns = fit.unknowns + matmul(whitener, matmul(variation(slope), root))
-        coef, covariance_root = matmul(to_coef, unknowns), matmul(directions, root)
-        shift = coef - self.base
-
-        scale = frozen(divide(1.0, jnp.sqrt(jnp.diagonal(penalty))))
-        log_det -= dense.near_identity(variation(scale[:, None] * penalty * scale[None, :]))[1]
-        held = (whitener * matmul(penalty, whitener)).sum(axis=1)
-        rss = square + matmul(matmul(gram, shift) - 2 * cross, shift)
-        roughness, exact = matmul(unknowns, matmul(penalty, unknowns)), self._solution(fit)
-        summary = Summary(rss, roughness, -held.sum(), held.sum(), log_det + exact.summary.log_det)
-        return jax.tree.map(with_value, exact, TermSolution(coef, covariance_root, summary, -held))
+    def modes(self) -> "Modes":
+        """For a model with one penalty."""
+        return Modes(self.system, Decomposition.of(self.system), stop_gradient(self.rows))
 
 
-@jax.custom_jvp
-def _solve(solver: TermSolver, log_lam: Array) -> TermSolution:
-    return solver._solution(solver.expand(log_lam))
+class Modes(NamedTuple):
+    """The solver in the penalty's eigenbasis, which is differentiable in lam alone."""
+
+    system: System
+    decomposition: Decomposition
+    rows: Rows | None
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.system.sizes
+
+    @property
+    def tolerance(self) -> float:
+        return EPSILON**0.6
+
+    def summary(self, log_lam: Array) -> Summary:
+        return self.decomposition.spectrum.summary(log_lam)
+
+    def leave_one_out(self, log_lam: Array) -> Array:
+        assert self.rows
+        return _leave_one_out(self.rows, *self.decomposition.curve(self.system, log_lam))
+
+    def on_grid(self) -> Profile:
+        spectrum = self.decomposition.spectrum
+        return spectrum.on_grid(spectrum.grid(self.system.log_floor[0]))
 
 
-@_solve.defjvp
-def _solve_jvp(primals: Any, tangents: Any) -> tuple[TermSolution, TermSolution]:
-    return jax.jvp(TermSolver._nearby, primals, tangents)
+def _leave_one_out(rows: Rows, coef: Array, covariance_root: Array) -> Array:
+    """Each point's error when it is left out is its residual over one less its leverage."""
+    y, weights = rows.response.scaled()
+    slack = 1 - weights * rows.design.variance(covariance_root)
+    # With leverage within rounding of one, the quotient is noise: rule this lam out.
+    sound = slack > 256 * EPSILON
+    errors = (y - rows.design.values(coef)) / jnp.where(sound, slack, 1)
+    return jnp.where(sound, weights * errors**2, jnp.inf).sum()

@@ -1,35 +1,33 @@
 """The posterior variance of a curve on a basis."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.lax import stop_gradient
 
 from jaxspline.polynomial.powers import horner, horner_by_piece
-from jaxspline.support.arrays import divide, einsum, frozen, take, variation
+from jaxspline.support.arrays import einsum, safe_divide, take, variation, with_derivatives
 
 
-class Variance(NamedTuple):
-    """A sum of squared polynomials on each piece, so that it cannot cancel or turn negative."""
+def variance_at(curves: Array, piece: Array, t: Array) -> Array:
+    """The variance at some points of a sum of independent random curves.
 
-    roots: Array
-    # A polynomial that is zero, and carries the derivatives that `roots` does not.
-    change: Array
+    It is a sum of squared polynomials on each piece, so it cannot cancel or turn negative.
 
-    @staticmethod
-    def of(curves: Array) -> "Variance":
-        """From independent random curves, of shape (pieces, powers, curves)."""
-        terms = curves.shape[1]
-        roots = _gram_schmidt(frozen(curves))
-        covariance = einsum("pai,pbi->pab", curves, curves)
-        square = jnp.zeros_like(curves, shape=(len(curves), 2 * terms - 1))
-        power = np.add.outer(np.arange(terms), np.arange(terms))
-        return Variance(roots, variation(square.at[:, power].add(covariance)))
+    Args:
+        curves: their standard deviations as polynomials, of shape (pieces, powers, curves).
+    """
+    roots = take(_gram_schmidt(stop_gradient(curves)), piece)
+    variance = (horner(roots, t[..., None]) ** 2).sum(axis=-1)
+    return variance + with_derivatives(jnp.zeros_like(variance), _change, curves, piece, t)
 
-    def __call__(self, piece: Array, t: Array) -> Array:
-        squares = horner(take(self.roots, piece), t[..., None]) ** 2
-        return squares.sum(axis=-1) + horner_by_piece(self.change, piece, t)
+
+def _change(curves: Array, piece: Array, t: Array) -> Array:
+    """Zero, with the derivatives of the variance in the curves."""
+    terms = curves.shape[1]
+    covariance, power = einsum("pai,pbi->pab", curves, curves), np.add.outer(*[range(terms)] * 2)
+    square = jnp.zeros_like(curves, shape=(len(curves), 2 * terms - 1)).at[:, power].add(covariance)
+    return horner_by_piece(variation(square), piece, t)
 
 
 def _gram_schmidt(curves: Array) -> Array:
@@ -37,7 +35,7 @@ def _gram_schmidt(curves: Array) -> Array:
 
     def remove(remaining: Array, power: Array) -> tuple[Array, Array]:
         direction = remaining[:, power, None, :]
-        direction *= divide(1.0, jnp.sqrt((direction**2).sum(axis=-1, keepdims=True)))
+        direction *= safe_divide(1.0, jnp.sqrt((direction**2).sum(axis=-1, keepdims=True)))
         along = (remaining * direction).sum(axis=-1)
         return remaining - along[..., None] * direction, along
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxspline.additive.fit import AdditiveFit, TermPosterior
 from jaxspline.bases.basis import MAX_DEGREE, Basis
 from jaxspline.bases.bspline import EXTRAPOLATIONS, BSplineBasis
 from jaxspline.bases.lookups import by_term
@@ -25,23 +24,24 @@ from jaxspline.bases.truncated import TruncatedPowerBasis
 from jaxspline.bases.unpenalized import Categorical, Line
 from jaxspline.data.origin import Origin
 from jaxspline.data.shift import Shift
-from jaxspline.fitting.baselines import RefitPosterior
-from jaxspline.fitting.fit import Fit, Selection
-from jaxspline.fitting.on_basis import CoefficientPosterior
-from jaxspline.fitting.smoothing import ChainPosterior
-from jaxspline.fitting.statistics import Statistics
+from jaxspline.fitters.additive_fit import AdditiveFit, TermPosterior
+from jaxspline.fitters.baselines import RefitPosterior
+from jaxspline.fitters.fit import Fit, Selection
+from jaxspline.fitters.on_basis import CoefficientPosterior
+from jaxspline.fitters.smoothing import ChainPosterior
+from jaxspline.fitters.statistics import Statistics
+from jaxspline.knots.free_knots import KnotChoice
+from jaxspline.likelihoods.families import FAMILIES
 from jaxspline.models import grid
 from jaxspline.models.layers import SplineActivation, SplineLayer
 from jaxspline.models.monotone import MonotoneSpline
 from jaxspline.models.priors import CentredBasis, SmoothPrior
-from jaxspline.objectives.families import FAMILIES
 from jaxspline.polynomial.curve import PiecewisePolynomial
 from jaxspline.polynomial.pieces import Pieces
 from jaxspline.polynomial.spans import Frame
 from jaxspline.storage.nodes import Record, map_records, unrounded
 from jaxspline.support.checks import one_of, whole_number
 from jaxspline.support.pytree import Pytree
-from jaxspline.tuning.free_knots import KnotChoice
 from jaxspline.tuning.tune import History, Tuned
 
 Fields = dict[str, Any]

@@ -7,45 +7,95 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.lax import stop_gradient
 
 from jaxspline.support.devices import varying_like
 
 Tree = TypeVar("Tree")
+Inputs = TypeVar("Inputs")
+# Some leaves of a tree, by their positions.
+Leaves = dict[int, Array]
 
 # Without HIGHEST, recent NVIDIA cards round float32 products to ten bits.
 matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
-def frozen(tree: Tree) -> Tree:
-    """The same values, as constants to every derivative."""
-    return lax.stop_gradient(tree)
-
-
 def variation(value: Array) -> Array:
     """Zero, with the derivatives of `value`."""
-    return value - frozen(value)
+    return value - stop_gradient(value)
 
 
 def with_value(exact: Array, differentiable: Array) -> Array:
     """The value of `exact`, with the derivatives of a formula that equals it but for rounding."""
-    return frozen(exact) + variation(differentiable)
+    return stop_gradient(exact) + variation(differentiable)
 
 
-@jax.custom_jvp
-def known_value(exact: Array, differentiable: Array) -> Array:
-    """`with_value`, but the formula is not even compiled unless a derivative is taken."""
-    return exact + jnp.sum(differentiable, where=False)  # so that `vmap` batches it as the formula
+def with_derivatives(value: Tree, formula: Callable[..., Tree], *inputs: object) -> Tree:
+    """`value`, with the derivatives of `formula(*inputs)`, which is traced only if they are taken.
+
+    The formula must not close over traced values.
+    """
+
+    @jax.custom_jvp
+    def attach(value: Tree, inputs: tuple[object, ...]) -> Tree:
+        return batched_like(value, inputs)
+
+    def differentiate(primals: Any, tangents: Any) -> tuple[Tree, Tree]:
+        value, inputs = primals
+        found, change = jvp_of_moving(lambda inputs: formula(*inputs), inputs, tangents[1])
+        return batched_like((jax.tree.map(with_value, value, found), change), primals)
+
+    attach.defjvp(differentiate, symbolic_zeros=True)
+    return attach(stop_gradient(value), inputs)
 
 
-known_value.defjvp(lambda primals, tangents: (with_value(*primals), tangents[1]))
+def jvp_of_moving(
+    function: Callable[[Inputs], Tree], inputs: Inputs, tangents: Inputs
+) -> tuple[Tree, Tree]:
+    """`jax.jvp` in only those leaves whose tangents are not symbolic zeros."""
+    moving, changes, rebuild = split_moving(inputs, tangents)
+    return jax.jvp(lambda moving: function(rebuild(moving)), (moving,), (changes,))
 
 
-def frozen_unless(ok: Array, tree: Tree) -> Tree:
+def split_moving(
+    inputs: Inputs, tangents: Inputs
+) -> tuple[Leaves, Leaves, Callable[[Leaves], Inputs]]:
+    """The leaves that have tangents, those tangents, and a function that puts such leaves back."""
+    structure: Any
+    leaves, structure = jax.tree.flatten(inputs)
+    changes = dict(enumerate(structure.flatten_up_to(tangents)))
+    changes = {i: change for i, change in changes.items() if not isinstance(change, SymbolicZero)}
+
+    def rebuild(moving: Leaves) -> Inputs:
+        return structure.unflatten(moving.get(i, leaf) for i, leaf in enumerate(leaves))
+
+    return {i: leaves[i] for i in changes}, changes, rebuild
+
+
+def batched_like(tree: Tree, others: object) -> Tree:
+    """The same values, batched by `vmap` if any of the others is.
+
+    A function and its derivative rule must have the same results batched.
+    """
+    never = _never(jax.tree.leaves(stop_gradient(others)))
+    return jax.tree.map(lambda leaf: jnp.where(never, leaf, leaf), tree)
+
+
+@jax.custom_batching.custom_vmap
+def _never(leaves: list[Array]) -> Array:
+    return jnp.bool_(False)
+
+
+_never.def_vmap(lambda size, batched, leaves: (lax.broadcast(_never(leaves), (size,)), True))
+
+
+def stop_gradient_unless(ok: Array, tree: Tree) -> Tree:
     """Cut derivatives where `ok` is false, so that no NaN flows back from a failed curve."""
 
     def gate(leaf: Array) -> Array:
-        return jnp.where(ok, leaf, frozen(leaf)) if is_float(leaf) else leaf
+        return jnp.where(ok, leaf, stop_gradient(leaf)) if is_float(leaf) else leaf
 
     return jax.tree.map(gate, tree)
 
@@ -55,16 +105,23 @@ def nan_unless(ok: Array, tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jnp.where(ok, leaf, jnp.nan), tree)
 
 
-def divide(top: Array | float, bottom: Array) -> Array:
+def safe_divide(top: Array | float, bottom: Array) -> Array:
     """`top / bottom`, and zero where `bottom` is zero, in derivatives too."""
     nonzero = bottom != 0
     return jnp.where(nonzero, top / jnp.where(nonzero, bottom, 1), 0)
 
 
-def root(square: Array) -> Array:
+def safe_sqrt(square: Array) -> Array:
     """The square root, with value and derivatives zero where `square` is not positive."""
     positive = square > 0
     return jnp.where(positive, jnp.sqrt(jnp.where(positive, square, 1)), 0)
+
+
+def log_geometric_mean(values: Array) -> Array:
+    """The log of the geometric mean of the positive values."""
+    positive = values > 0
+    logs = jnp.log(jnp.where(positive, values, 1))
+    return logs.sum() / jnp.maximum(positive.sum(dtype=logs.dtype), 1)
 
 
 def take(table: Array, index: Array) -> Array:
@@ -95,11 +152,12 @@ def only_if(needed: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree
 
 
 def stored(array: Array) -> Array:
-    """Make the CPU compute this array, of floats or indices, once, if it is large.
+    """Make the CPU compute this array, of floats or indices, once.
 
-    XLA would fuse its computation into each consumer, repeat it there and lose vectorisation.
+    XLA would fuse its computation into each consumer, compile and repeat it there, and lose
+    vectorisation.
     """
-    return _computed_once(array, False) if exceeds(array.size, 2047) else array
+    return _computed_once(array, False) if exceeds(array.size, 0) else array
 
 
 def pinned(array: Array) -> Array:
@@ -112,19 +170,16 @@ def _computed_once(array: Array, everywhere: bool) -> Array:
     """JAX 0.10's CPU fuses across `optimization_barrier`, but not across a loop that never runs."""
 
     def through_loop(array: Array) -> Array:
-        def never(array: Array) -> Array:
-            first = array.ravel()[0]
-            return first + 1 < first if is_float(array) else first < 0
-
-        return lax.while_loop(never, lambda array: array + 1, array)
+        never = lax.optimization_barrier(jnp.bool_(False))
+        return lax.while_loop(
+            lambda own: own[0], lambda own: (~own[0], own[1] + 1), (never, array)
+        )[1]
 
     elsewhere = lax.optimization_barrier if everywhere else lambda array: array
     return lax.platform_dependent(array, cpu=through_loop, default=elsewhere)
 
 
-@_computed_once.defjvp
-def _computed_once_jvp(everywhere: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _computed_once(primals[0], everywhere), tangents[0]
+_computed_once.defjvp(lambda own, value, change: (_computed_once(*value, own), change[0]))
 
 
 def exceeds(size: Any, limit: int) -> bool:

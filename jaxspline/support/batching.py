@@ -56,7 +56,9 @@ def map_alike(function: Callable[[Any], Result], trees: Sequence[Any]) -> list[R
     kinds: dict[Any, list[int]] = {}
     for place, tree in enumerate(trees):
         leaves, structure = jax.tree.flatten(tree)
-        kinds.setdefault((structure, *map(jnp.shape, leaves)), []).append(place)
+        kinds.setdefault(
+            (structure, *((jnp.shape(a), jnp.result_type(a)) for a in leaves)), []
+        ).append(place)
     results = {}
     for places in kinds.values():
         if len(places) == 1:

@@ -2,15 +2,19 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
+from jax.extend import core
 from numpy.typing import DTypeLike, NDArray
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+# A pass over this many numbers takes less time, even unoptimised, than the call that starts it.
+FEW_NUMBERS = 4000
 
 
 def sends_constants(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -28,9 +32,48 @@ def sends_constants(function: Callable[Arguments, Result]) -> Callable[Arguments
     return call
 
 
-def compiled(function: Callable[Arguments, Result], **options: Any) -> Callable[Arguments, Result]:
-    """`jax.jit`, for a function that is called from the host with our own NumPy constants."""
-    return sends_constants(jax.jit(function, **options))
+def compiled(
+    function: Callable[Arguments, Result], *, brief_up_to: int = 0, **options: Any
+) -> Callable[Arguments, Result]:
+    """`jax.jit`, for a function that is called from the host with our own NumPy constants.
+
+    A plain call compiles it with quicker options, which JAX allows on an outermost `jit` only.
+
+    Args:
+        brief_up_to: with no more numbers than this in its arguments, the function runs so briefly
+            that it is not worth optimising.
+    """
+    nested = jax.jit(function, **options)
+
+    @functools.cache
+    def outermost(brief: bool) -> Callable[Arguments, Result]:
+        return jax.jit(function, compiler_options=_quick_options(brief), **options)
+
+    @sends_constants
+    @functools.wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        if under_trace():
+            return nested(*arguments, **keywords)
+        sizes = (getattr(leaf, "size", 0) for leaf in jax.tree.leaves(arguments))
+        return outermost(brief_up_to > 0 and sum(sizes) <= brief_up_to)(*arguments, **keywords)
+
+    return call
+
+
+def _quick_options(brief: bool) -> dict[str, int | bool | str]:
+    """Options that shorten compilation on a CPU. Any that the user has set stay theirs."""
+    options: dict[str, int | bool | str] = {"xla_backend_optimization_level": 0 if brief else 1}
+    if brief:  # this pass makes three kernels of each sum
+        options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
+    if jax.__version_info__ < (0, 11):  # the older code generator takes half as long
+        options |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+    users, on_cpu = os.environ.get("XLA_FLAGS", ""), jax.default_backend() == "cpu"
+    return {name: value for name, value in options.items() if on_cpu and name not in users}
+
+
+def under_trace() -> bool:
+    """Whether any of JAX's transformations is in progress."""
+    return type(core.find_top_trace(())).__name__ != "EvalTrace"
 
 
 def fetch(values: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:

@@ -27,6 +27,12 @@ def varying_like(tree: Result, *others: Any) -> Result:
     )
 
 
+def is_sharded(tree: object) -> bool:
+    """Whether any of these concrete arrays lies on several devices."""
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    return any(len(array.sharding.device_set) > 1 for array in arrays)
+
+
 def on_own_devices(run: Callable[..., Result], *arguments: Argument) -> Result:
     """`run(*arguments)` on each device's share of `(tree, batch shape)` pairs.
 

@@ -1,6 +1,5 @@
 """Large batches go a group of curves at a time, which bounds the working memory."""
 
-import functools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -9,9 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
-from jaxspline.support.arrays import exceeds
+from jaxspline.support.arrays import batched_like, exceeds, jvp_of_moving
 from jaxspline.support.batching import Shape, overlapping_starts, vmapped
 from jaxspline.support.devices import Argument, on_own_devices, varying_like
 
@@ -23,7 +21,8 @@ CPU_POINTS, GPU_POINTS = 25_600, 2**24
 class Shortcut(NamedTuple):
     """A quicker way to the same values. Derivatives never go through it."""
 
-    applies: Array
+    # A plain boolean if the host knows, and then only one way is compiled.
+    applies: Array | bool
     # Does the work that all curves share, and returns what is to stand in for the usual way.
     prepare: Callable[[], Any]
 
@@ -139,7 +138,7 @@ def _quickest(job: _Job, count: int, trees: tuple[Any, ...]) -> Any:
     def quickly() -> Any:
         return job._replace(function=jax.jit(shortcut.prepare())).in_groups(_in_place, count, trees)
 
-    return lax.cond(shortcut.applies, quickly, plainly)
+    return quickly() if shortcut.applies is True else lax.cond(shortcut.applies, quickly, plainly)
 
 
 def _values(job: _Job, trees: tuple[Any, ...]) -> Any:
@@ -170,19 +169,11 @@ _mapped = jax.custom_jvp(_values, nondiff_argnums=(0,))
 
 
 def _mapped_jvp(job: _Job, primals: Any, tangents: Any) -> Any:
-    structure: Any
-    leaves, structure = jax.tree.flatten(primals[0])
-    changes = dict(enumerate(structure.flatten_up_to(tangents[0])))
-    changes = {i: change for i, change in changes.items() if not isinstance(change, SymbolicZero)}
-    # Under `vmap` this rule must batch every result, as the function does.
-    of_all = functools.reduce(jnp.logical_or, (jnp.any(leaf, where=False) for leaf in leaves))
-
-    def of_moving(moving: dict[int, Array]) -> Any:
-        trees = structure.unflatten(moving.get(i, leaf) for i, leaf in enumerate(leaves))
+    def on_copies(trees: tuple[Any, ...]) -> Any:
         results = job.run(lambda job, *rest: job.in_groups(_on_copies, *rest), trees)
-        return jax.tree.map(lambda leaf: jnp.where(of_all, leaf, leaf), results)
+        return batched_like(results, trees)
 
-    return jax.jvp(of_moving, ({i: leaves[i] for i in changes},), (changes,))
+    return jvp_of_moving(on_copies, primals[0], tangents[0])
 
 
 _mapped.defjvp(_mapped_jvp, symbolic_zeros=True)

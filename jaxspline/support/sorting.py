@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.lax import stop_gradient
 
-from jaxspline.support.arrays import frozen, near_host, only_if
+from jaxspline.support.arrays import near_host, only_if
 
 
 @jax.custom_jvp
@@ -53,7 +54,7 @@ def stable_order(x: Any) -> Any:
 
 def device_order(x: Array, present: Array) -> Array:
     """The stable order of one row's present values, without a sort if they are in order."""
-    x = frozen(x)
+    x = stop_gradient(x)
 
     def in_order_around_absent() -> Array:
         known = jnp.where(present, x, -jnp.inf)

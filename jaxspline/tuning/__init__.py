@@ -1,1 +1,1 @@
-"""Folds, the validation loss and gradient descent on it."""
+"""Folds, the validation loss, and tuning by gradient."""

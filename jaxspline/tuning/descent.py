@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.lax import stop_gradient
 
 from jaxspline.bases.knots import spread, stretch_gaps
-from jaxspline.fitting.fit import Fit
-from jaxspline.fitting.smoothness import Smoothness
-from jaxspline.support.arrays import divide, frozen, root
-from jaxspline.tuning.knot_ground import Ground
-from jaxspline.tuning.knot_search import MAX_DEGREE, MAX_KNOTS, best_knots
+from jaxspline.fitters.fit import Fit
+from jaxspline.knots.data import Ground
+from jaxspline.knots.search import MAX_DEGREE, MAX_KNOTS, best_knots
+from jaxspline.selection.smoothness import Smoothness
+from jaxspline.support.arrays import safe_divide, safe_sqrt
+from jaxspline.support.pytree import Pytree, static
 from jaxspline.tuning.loss import Problem, least
 from jaxspline.tuning.models import Trial
 
@@ -41,12 +43,14 @@ class State(NamedTuple):
     memory: Any
 
 
-class Descent(NamedTuple):
-    learned: frozenset[str]
-    from_grid: bool
-    optimizer: Any
-    steps: int
-    objective: Callable[[Fit], Array] | None
+class Descent(Pytree):
+    """What is learned, and how."""
+
+    learned: tuple[str, ...] = static()
+    from_grid: bool = static()
+    optimizer: Any = static()
+    steps: int = static()
+    objective: Callable[[Fit], Array] | None = static()
 
     def begin(self, problem: Problem) -> State:
         knots, searched = problem.model.knots, jnp.bool_(False)
@@ -122,12 +126,15 @@ class Descent(NamedTuple):
             losses = problem.losses(trial.predict(log_lam))
             return problem.mean(losses), losses
         smoothness = Smoothness("log_lam", log_lam + problem.log_unit)
-        value = self.objective(
-            problem.model.with_knots(knots).fit(problem.unsorted, smoothness, problem.status)
+        value = problem.call(
+            self.objective,
+            problem.model.with_knots(knots).least_squares(
+                problem.unsorted, smoothness, problem.status
+            ),
         )
         if jnp.shape(value):
             raise ValueError(f"objective must return one number, found shape {jnp.shape(value)}.")
-        return jnp.asarray(value, log_lam.dtype), None
+        return value, None
 
     def _start_at(self, problem: Problem, knots: Array) -> tuple[Step, Any]:
         model, smoothness = problem.model.with_knots(knots), problem.smoothness
@@ -138,7 +145,10 @@ class Descent(NamedTuple):
             grid = smoothness.given_to_solver(problem.log_unit)[None]
         else:
             chosen = (
-                model.fit(problem.unsorted, smoothness, problem.status).log_lam - problem.log_unit
+                model.least_squares(problem.unsorted, smoothness, problem.status).log_lam.astype(
+                    float
+                )
+                - problem.log_unit
             )
             grid = jnp.where(jnp.isnan(chosen), 0, chosen)[None]
         if "lam" in self.learned:  # at 0 and inf there is no slope to follow
@@ -162,8 +172,8 @@ def _can_search(problem: Problem) -> bool:
 def _searched_knots(problem: Problem) -> Array:
     """The least-squares knots for the training data, parted a little so that a penalty exists."""
     basis: Any = getattr(problem.model, "basis", None)
-    knots, sample = basis.offsets, jax.tree.map(lambda leaf: leaf[None], problem.sample)
-    ground = Ground.of(frozen(sample), basis.degree, frozen((knots[0], knots[-1])))
+    knots, sample = problem.model.knots, jax.tree.map(lambda leaf: leaf[None], problem.sample)
+    ground = Ground.of(stop_gradient(sample), basis.degree, stop_gradient((knots[0], knots[-1])))
     found = jnp.pad(best_knots(ground, knots.size - 2, thorough=False), 1, constant_values=(0, 1))
     given = (knots - knots[0]) / (knots[-1] - knots[0])
     return spread(knots[0], knots[-1], 0.98 * found + 0.02 * given)
@@ -172,15 +182,15 @@ def _searched_knots(problem: Problem) -> Array:
 def _count(problem: Problem) -> Array:
     """Of the held-out points, allowing for unequal weights."""
     weights = problem.held_out.weights.astype(problem.held_out.y.dtype)
-    return jnp.maximum(divide(weights.sum() ** 2, (weights**2).sum()), 1)
+    return jnp.maximum(safe_divide(weights.sum() ** 2, (weights**2).sum()), 1)
 
 
 def _standard_error(problem: Problem, losses: Array) -> Array:
-    return root(problem.mean((losses - problem.mean(losses)) ** 2) / _count(problem))
+    return safe_sqrt(problem.mean((losses - problem.mean(losses)) ** 2) / _count(problem))
 
 
 def _is_significant(problem: Problem, gains: Array) -> Array:
     """The search has seen the points in folds, so there each knot gains something by chance."""
     seen = problem.held_out.fold is not None
-    needed = 1 + seen * (problem.model.knots.size - 2) / 2
+    needed = 1 + seen * (problem.model.knots.size - 2)
     return problem.mean(gains) ** 2 > needed * _standard_error(problem, gains) ** 2

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxspline.data.arrays import Host, cast
+from jaxspline.data.arrays import Host, unrounded
 from jaxspline.data.observations import Observations
 from jaxspline.data.origin import Origin, Points
 from jaxspline.data.rows import row_faults, usable_rows
 from jaxspline.data.sample import Data, Sample
 from jaxspline.support.batching import Shape
 from jaxspline.support.checks import whole_number
+from jaxspline.support.float64 import widened
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.sorting import device_order, host_order, stable_order
 from jaxspline.support.status import Status, first_fault
@@ -46,7 +47,7 @@ class HeldOut(NamedTuple):
     status: Array
 
 
-class Folds(Pytree):
+class DealtFolds(Pytree):
     """Folds dealt out like cards, in the order of x or in a random one, or cut into blocks."""
 
     count: int = static()
@@ -86,6 +87,7 @@ class ValidationSet(Pytree):
         return [(part, () if part is None else part.shape[:-1]) for part in parts]
 
     def hold_out(self, sample: Sample, place: Callable[[Points], Array], *own: Any) -> HeldOut:
+        own = widened(own)
         x, weights = place(own[0]), own[2]
         y = sample.units.origin.offsets(own[1]) - sample.units.centre
         usable = usable_rows([x], y, weights)
@@ -100,7 +102,7 @@ class ValidationSet(Pytree):
         )
 
 
-Validation = Folds | ValidationSet
+Validation = DealtFolds | ValidationSet
 
 
 def read_validation(
@@ -112,11 +114,12 @@ def read_validation(
     presorted: bool,
 ) -> Validation:
     def as_set(held_out: Observations) -> ValidationSet:
-        dtype = held_out.precision(data.y)
-        weights = None if held_out.weights is None else cast(held_out.weights, dtype)
-        return ValidationSet(
-            locate(held_out.x, dtype), data.level.locate(held_out.y, dtype), weights
+        dtype = held_out.precision(np.zeros(0, data.precision))
+        weights = None if held_out.weights is None else unrounded(held_out.weights, dtype)
+        y = data.level.locate(
+            held_out.y, np.dtype(float) if isinstance(held_out.y, Host) else dtype
         )
+        return ValidationSet(locate(held_out.x, dtype), y, weights)
 
     if validation is NEVER_SCORED:
         return as_set(observations)
@@ -138,10 +141,10 @@ def read_validation(
         MAX_FOLDS,
     )
     if key is not None:
-        return Folds(count, False, jax.random.permutation(key, data.y.shape[-1]))
+        return DealtFolds(count, False, jax.random.permutation(key, data.y.shape[-1]))
     if presorted:
-        return Folds(count, contiguous, None)
+        return DealtFolds(count, contiguous, None)
     # From x as it was given, since a periodic basis may have wrapped it.
     if isinstance(x := observations.x, Host):
-        return Folds(count, contiguous, stable_order(Origin.split(x, np.dtype(float))[1]))
-    return Folds(count, contiguous, host_order(x))
+        return DealtFolds(count, contiguous, stable_order(Origin.split(x, np.dtype(float))[1]))
+    return DealtFolds(count, contiguous, host_order(x))

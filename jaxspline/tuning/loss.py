@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxspline.bases.basis import Basis
@@ -12,14 +14,19 @@ from jaxspline.data.arrays import ArrayLike
 from jaxspline.data.lengths import padded
 from jaxspline.data.observations import Observations
 from jaxspline.data.sample import Data, Sample
-from jaxspline.fitting.batches import map_curves
-from jaxspline.fitting.fit import raise_if_failed
-from jaxspline.fitting.on_basis import centring_for, data_for, read_penalty
-from jaxspline.fitting.smoothness import Smoothness
-from jaxspline.support.arrays import common_precision, divide, epsilon, frozen_unless, nan_unless
+from jaxspline.fitters.batches import map_curves
+from jaxspline.fitters.fit import raise_if_failed
+from jaxspline.fitters.on_basis import centring_for, data_for, read_penalty
+from jaxspline.selection.smoothness import Smoothness
+from jaxspline.support.arrays import (
+    nan_unless,
+    safe_divide,
+    stop_gradient_unless,
+)
 from jaxspline.support.batching import batch_shape
 from jaxspline.support.compiling import compiled
 from jaxspline.support.devices import Argument
+from jaxspline.support.float64 import as_precision, in_float64, widened
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status, first_fault
 from jaxspline.tuning.held_out import HeldOut, Validation, ValidationSet, read_validation
@@ -64,7 +71,7 @@ def validation_loss(
     if lam is None or isinstance(lam, str):
         raise TypeError(f"lam must be a number here, found {lam!r}. js.tune chooses one for you.")
     task = Task.read(x, y, basis, lam, weights, validation, loss, penalty, order, key)
-    value, status = _loss_of_batch(task)
+    value, status = in_float64(_loss_of_batch, task)
     raise_if_failed(status, task.on_host)
     return value
 
@@ -78,6 +85,8 @@ class Task(Pytree):
     validation: Validation
     loss: Loss | None = static()
     on_host: bool = static()
+    # The caller's own x64 mode, in which their functions run.
+    x64: bool = static()
 
     @staticmethod
     def read(
@@ -106,9 +115,10 @@ class Task(Pytree):
                 )
             model, data = TunedSmoothing.of(observations)
         else:
-            model = TunedBasis(basis, read_penalty(penalty, order, basis, lam))
-            data = data_for(basis, observations, centring_for(basis, model.penalty))
-        smoothness = Smoothness.read(lam, None, data.y.dtype)
+            measure = read_penalty(penalty, order, basis, lam)
+            data = data_for(basis, observations, centring_for(basis, measure))
+            model = TunedBasis(data.precision, basis, measure)
+        smoothness = Smoothness.read(lam, None, np.dtype(data.precision))
         return Task.of(model, observations, data, smoothness, validation, loss, key)
 
     @staticmethod
@@ -132,7 +142,8 @@ class Task(Pytree):
             lam=smoothness.shape,
             validation=jnp.broadcast_shapes(*(shape for _, shape in held_out.arguments())),
         )
-        return Task(model, data, smoothness, held_out, loss, observations.on_host)
+        x64 = jax.config.read("jax_enable_x64")
+        return Task(model, data, smoothness, held_out, loss, observations.on_host, x64)
 
     def map(
         self,
@@ -142,11 +153,11 @@ class Task(Pytree):
         groupable: bool = True,
     ) -> Any:
         """`function(problem, *arguments)` for each curve. The options are as in `map_curves`."""
-        task = common_precision(self)
+        task = self._replace(smoothness=widened(self.smoothness))
 
         def one(unsorted: Sample, model: Model, smoothness: Smoothness, *rest: Any) -> Any:
             extra, rest = rest[: len(arguments)], rest[len(arguments) :]
-            safe, sample, log_unit, status = model.pose(
+            safe, sample, _, log_unit, status = model.pose(
                 unsorted, smoothness, smoothness.lam_status()
             )
             held_out = task.validation.hold_out(sample, safe.place, *rest)
@@ -156,8 +167,8 @@ class Task(Pytree):
                 (safe.undefined_at(held_out.x), Status.OUTSIDE_KNOTS),
                 (task.loss is not None and _swamped(sample), Status.LOSS_WITHOUT_DIGITS),
             )
-            inputs = frozen_unless(status == 0, (safe, smoothness, sample, held_out))
-            options = (task.validation.count, task.loss)
+            inputs = stop_gradient_unless(status == 0, (safe, smoothness, sample, held_out))
+            options = (task.validation.count, task.loss, task.x64)
             return function(Problem(*inputs, unsorted, log_unit, status, *options), *extra)
 
         others = [*arguments, *task.validation.arguments()]
@@ -171,7 +182,7 @@ class Task(Pytree):
 
 def _swamped(sample: Sample) -> Array:
     """Whether y, back on its offset, is rounded by more than a thousandth of its spread."""
-    rounding = epsilon(sample.y) * abs(sample.units.level.high)
+    rounding = float(np.finfo(sample.precision).eps) * abs(sample.units.level.add_to(0 * sample.n))
     return (rounding > 1e-3 * sample.units.y_scale) & (sample.y != 0).any()
 
 
@@ -189,6 +200,14 @@ class Problem(NamedTuple):
     status: Array
     folds: int
     loss: Loss | None
+    x64: bool
+
+    def call(self, function: Callable[..., Array], *arguments: object) -> Array:
+        """Call a function of the user's, in their precision and their x64 mode."""
+        arguments = as_precision(arguments, self.sample.precision)
+        with jax.enable_x64(self.x64):
+            result = jnp.asarray(function(*arguments))
+        return result.astype(float)
 
     def trial(self, model: Model) -> Trial:
         return model.trial(self.sample, self.held_out, self.folds)
@@ -199,7 +218,7 @@ class Problem(NamedTuple):
     def mean(self, values: Array) -> Array:
         """Over the held-out points."""
         weights = self.held_out.weights.astype(values.dtype)
-        return divide((weights * values).sum(), weights.sum())
+        return safe_divide((weights * values).sum(), weights.sum())
 
     def losses(self, prediction: Array) -> Array:
         """One a point. The squared error is in the solver's units until `in_user_units`."""
@@ -210,7 +229,9 @@ class Problem(NamedTuple):
         else:
             # An absent row repeats a real one, since the loss may not be defined elsewhere.
             pair = (jnp.where(present, part, part[present.argmax()]) for part in (prediction, y))
-            losses = self.loss(*(units.level.add_to(units.y_scale * part) for part in pair))
+            losses = self.call(
+                self.loss, *(units.level.add_to(units.y_scale * part) for part in pair)
+            )
             if jnp.shape(losses) != y.shape:
                 raise ValueError(
                     f"loss must give one value a point, shape {y.shape}, found shape "
@@ -235,6 +256,6 @@ def _loss_of_batch(task: Task) -> tuple[Array, Array]:
         status = first_fault(
             (problem.status != 0, problem.status), (jnp.isnan(score), Status.BAD_LOSS)
         )
-        return problem.in_user_units(score), status
+        return problem.in_user_units(score).astype(task.data.precision), status
 
     return task.map(one)

@@ -12,11 +12,12 @@ from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import Penalty
 from jaxspline.data.arrays import ArrayLike
 from jaxspline.data.origin import Origin
-from jaxspline.fitting.fit import Fit, exponential, raise_if_failed
-from jaxspline.fitting.smoothness import Smoothness
-from jaxspline.support.arrays import is_traced, nan_unless
+from jaxspline.fitters.fit import Fit, exponential, raise_if_failed
+from jaxspline.selection.smoothness import Smoothness
+from jaxspline.support.arrays import nan_unless
 from jaxspline.support.checks import one_of, whole_number
-from jaxspline.support.compiling import compiled
+from jaxspline.support.compiling import compiled, under_trace
+from jaxspline.support.float64 import as_precision, in_float64
 from jaxspline.support.indexing import Batched
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
@@ -133,8 +134,11 @@ def tune(
     if "lam" in learned and basis is not None:  # it may start from zero, but will not stay there
         Penalty.checked(penalty, order, basis)
     from_grid = lam is None and "lam" in learned
-    descent = Descent(learned, from_grid, optimizer, whole_number(steps, "steps", 1), objective)
-    tuned = (_with_progress if progress and not is_traced(task) else _in_one_go)(task, descent)
+    descent = Descent(
+        tuple(sorted(learned)), from_grid, optimizer, whole_number(steps, "steps", 1), objective
+    )
+    run = _with_progress if progress and not under_trace() else _in_one_go
+    tuned = in_float64(run, task, descent)
     raise_if_failed(tuned.fit.code, task.on_host)
     return tuned
 
@@ -143,7 +147,7 @@ def _map(task: Task, descent: Descent, function: Callable[..., Any], *arguments:
     return task.map(function, *arguments, groupable=not (descent.objective or descent.optimizer))
 
 
-@partial(compiled, static_argnames="descent")
+@compiled
 def _in_one_go(task: Task, descent: Descent) -> Tuned:
     def one(problem: Problem) -> Tuned:
         return _finish(
@@ -167,18 +171,18 @@ def _with_progress(task: Task, descent: Descent) -> Tuned:
     return _finish_strides(task, descent, state, paths)
 
 
-@partial(compiled, static_argnames="descent")
+@compiled
 def _begin(task: Task, descent: Descent) -> State:
     return _map(task, descent, descent.begin)
 
 
-@partial(compiled, static_argnames=("descent", "steps"))
+@partial(compiled, static_argnames="steps")
 def _advance(task: Task, descent: Descent, steps: int, state: State) -> tuple[State, Step]:
     advance = partial(descent.advance, steps=steps)
     return _map(task, descent, advance, (state, state.searched.shape))
 
 
-@partial(compiled, static_argnames="descent")
+@compiled
 def _finish_strides(task: Task, descent: Descent, state: State, paths: list[Step]) -> Tuned:
     def one(problem: Problem, state: State, paths: list[Step]) -> Tuned:
         path = jax.tree.map(lambda *parts: jnp.concatenate(parts)[: descent.steps], *paths)
@@ -196,9 +200,10 @@ def _finish(descent: Descent, problem: Problem, state: State, path: Step) -> Tun
     status = first_fault(
         (problem.status != 0, problem.status), (~jnp.isfinite(scores[best]), Status.BAD_LOSS)
     )
-    fit = problem.model.with_knots(offsets[best]).fit(
+    fit = problem.model.with_knots(offsets[best]).least_squares(
         problem.unsorted, Smoothness("log_lam", log_lams[best]), status
     )
     losses = scores if descent.objective else problem.in_user_units(scores)
     history = nan_unless(status == 0, (losses, log_lams, offsets))
-    return Tuned(fit, history[0][best], History(*history, problem.model.origin))
+    tuned = Tuned(fit, history[0][best], History(*history, problem.model.origin))
+    return as_precision(tuned, problem.sample.precision)

@@ -1,1 +1,0 @@
-"""Functions of several inputs: surfaces and additive models."""

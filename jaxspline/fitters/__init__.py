@@ -1,0 +1,1 @@
+"""The public fitting functions, the steps that they share, and `Fit`."""

@@ -1,0 +1,114 @@
+"""Fit one curve or a batch, in the quickest way that its shapes allow."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxspline.data.sample import Data, Sample
+from jaxspline.fitters.fit import Fit
+from jaxspline.fitters.joint import choose_jointly
+from jaxspline.fitters.method import Method
+from jaxspline.likelihoods.objective import Objective
+from jaxspline.selection.smoothness import Smoothness
+from jaxspline.support.batching import first_row, map_batch, rows_are_equal
+from jaxspline.support.compiling import compiled, under_trace
+from jaxspline.support.devices import Argument, is_sharded
+from jaxspline.support.float64 import in_float64, widened
+from jaxspline.support.groups import Shortcut, map_in_groups
+
+Result = TypeVar("Result")
+
+
+def fit_curves(
+    method: Method, data: Data, smoothness: Smoothness, objective: Objective | None = None
+) -> Fit:
+    """The way into the engine for every penalized fit."""
+    return in_float64(_fit_curves, method, data, smoothness, objective)
+
+
+def _fit_curves(
+    method: Method, data: Data, smoothness: Smoothness, objective: Objective | None
+) -> Fit:
+    if not (under_trace() or method.batch_shape or is_sharded((method, data, smoothness))):
+        method = method.set_up()
+        alone = not (smoothness.shape or any(shape for _, shape in data.arguments()))
+        if alone and not (objective or smoothness.joint):
+            return method.fit_in_stages(data, smoothness) or _fit_batch(method, data, smoothness)
+    return _fit_batch(method, data, smoothness, objective)
+
+
+@compiled
+def _fit_batch(
+    method: Method, data: Data, smoothness: Smoothness, objective: Objective | None = None
+) -> Fit:
+    def one(sample: Sample, method: Method, smoothness: Smoothness, own: Objective | None) -> Fit:
+        return method.fit(sample, smoothness, own)
+
+    smoothness, objective = widened((smoothness, objective))
+    if smoothness.joint:
+        smoothness = choose_jointly(method, data, smoothness)
+    losses = () if objective is None else objective.batch_shape
+    share = method.can_share(smoothness, objective) and not losses
+    return map_curves(one, method, data, smoothness, (objective, losses), share=share)
+
+
+def map_curves(
+    function: Callable[..., Result],
+    method: Method,
+    data: Data,
+    smoothness: Smoothness,
+    *others: Argument,
+    copies: int = 1,
+    share: bool = False,
+    groupable: bool = True,
+) -> Result:
+    """Compute `function(sample, method, smoothness, *others)` for each curve.
+
+    Args:
+        copies: how many fits of a curve the function holds at once.
+        share: whether to do only once what does not depend on y, if the curves differ in nothing
+            else. The function must then take no derivative but in lam.
+        groupable: false if the function may close over traced values, as users' ones may.
+    """
+
+    def one(x: Any, y: Array, level: Any, weights: Array, method: Method, *rest: object) -> Result:
+        return function(method.clean(data.curve(x, y, level, weights)), method.set_up(), *rest)
+
+    def shortcut(*arguments: Argument) -> Shortcut | None:
+        (x, x_rows), (y, rows), _, (weights, weight_rows), *rest = arguments
+        if not share or x_rows or weight_rows or not rows or smoothness.shape:
+            return None
+        # Shapes cannot tell whether the same rows are absent, or the default knots are the same.
+        if data.gaps_alike is False:
+            return None
+        conditions = [] if data.gaps_alike else [(_gaps(y) == _gaps(y[:1])).all()]
+        conditions += [rows_are_equal(tree) for tree, shape in rest if shape]
+        first = [first_row(tree) if shape else tree for tree, shape in arguments]
+        method, *settings = first[4].set_up(), *first[5:]
+        tuned = method.for_like_curves(method.clean(data.curve(*first[:4])), rows[0], *settings)
+        conditions += [tuned.applies] if tuned else []
+
+        def prepare() -> Callable[..., Result]:
+            ready = tuned.prepare() if tuned else method
+
+            def quickly(_: object, own_y: Array, level: Any, *__: object) -> Result:
+                own = data.curve(x, own_y, level, weights)._replace(like=y[0])
+                return function(ready.clean(own), ready, *settings)
+
+            return quickly
+
+        return Shortcut(not conditions or jnp.stack(conditions).all(), prepare)
+
+    method = method if method.batch_shape else method.set_up()
+    settings = [(method, method.batch_shape), (smoothness, smoothness.shape), *others]
+    if not groupable:
+        return map_batch(one, *data.arguments(), *settings)
+    points = copies * method.footprint(data.y.shape[-1])
+    return map_in_groups(one, points, *data.arguments(), *settings, shortcut=shortcut)
+
+
+def _gaps(y: Array) -> Array:
+    """Equal in two curves where both are absent or both are sound."""
+    return jnp.where(jnp.isinf(y), jnp.nan, jnp.isnan(y).astype(y.dtype))

@@ -1,0 +1,30 @@
+"""Reading `loss` and `family`."""
+
+from jaxspline.likelihoods.families import FAMILIES
+from jaxspline.likelihoods.losses import Robust, Tilted
+from jaxspline.likelihoods.objective import Objective
+from jaxspline.selection.smoothness import Smoothness
+from jaxspline.support.checks import one_of
+
+
+def read_objective(loss: str | Tilted, family: str, smoothness: Smoothness) -> Objective | None:
+    """None for plain least squares."""
+    objective: Objective | None = FAMILIES[one_of(family, "family", FAMILIES)]
+    if not isinstance(loss, Tilted):
+        one_of(loss, "loss, if not js.Quantile(q) or js.Asymmetric(p),", ("squared", "robust"))
+    if loss != "squared":
+        own = loss if isinstance(loss, Tilted) else Robust()
+        if objective:
+            raise ValueError(f"{own.name} cannot go with {objective.name}. Give one of them.")
+        objective = own
+    if objective is None:
+        return None
+    if smoothness.joint:
+        raise ValueError(f"joint_lam cannot go with {objective.name}.")
+    if not smoothness.given and smoothness.rule not in objective.rules:
+        others = "".join(f', lam="{rule}"' for rule in objective.rules if rule != "df")
+        raise ValueError(
+            f'lam cannot be chosen by "{smoothness.rule}" with {objective.name}. Give a number as '
+            f"lam{others} or df."
+        )
+    return objective

@@ -1,0 +1,116 @@
+"""`penalized_spline`: least squares on a basis, with a roughness penalty."""
+
+from jaxspline.bases.basis import Basis
+from jaxspline.data.arrays import ArrayLike
+from jaxspline.data.observations import Observations
+from jaxspline.fitters.baselines import Baselines
+from jaxspline.fitters.batches import fit_curves
+from jaxspline.fitters.fit import Fit
+from jaxspline.fitters.on_basis import (
+    OnBasis,
+    centring_for,
+    data_for,
+    read_penalty,
+)
+from jaxspline.fitters.options import read_objective
+from jaxspline.fitters.parts import fit_in_parts
+from jaxspline.fitters.term_model import LEAST_LENGTH
+from jaxspline.likelihoods.exposure import per_exposure
+from jaxspline.likelihoods.losses import Asymmetric, Tilted
+from jaxspline.selection.smoothness import Smoothness
+from jaxspline.solvers import shapes
+from jaxspline.support.checks import one_of
+from jaxspline.terms.default_basis import default_basis
+
+
+def penalized_spline(
+    x: ArrayLike,
+    y: ArrayLike,
+    basis: Basis | None = None,
+    *,
+    lam: ArrayLike | str | None = None,
+    df: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    penalty: str = "derivative",
+    order: int = 2,
+    joint_lam: bool = False,
+    loss: str | Tilted = "squared",
+    family: str = "gaussian",
+    offset: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    shape: str | None = None,
+) -> Fit:
+    """Fit the curve f in a basis that minimises `sum(w * (y - f(x))**2) + lam * roughness(f)`.
+
+    Args:
+        x, y: observations on the last axis, in any order. Leading axes make a batch of curves.
+            A NaN marks its row as absent. x may be dates. If epoch times are to pass through your
+            own `jit`, see `Shift`.
+        basis: by default, cubic B-splines with 36 interior knots, at the quantiles of x (evenly
+            spaced for the difference penalty).
+        lam: a number from 0 to inf in the data's own units, or the criterion that chooses it for
+            each curve: "reml" (the default), "gcv" or "loocv".
+        df: the effective degrees of freedom, in place of lam.
+        weights: the w above, never squared. Zero marks a row as absent.
+        penalty: "derivative" for the integral of the squared `order`-th derivative over the
+            knots' range, or "difference" for the sum of squared differences of the coefficients.
+        order: of the derivative or the differences.
+        joint_lam: choose one lam for the whole batch, by the sum of the curves' criteria or by
+            their mean df.
+        loss: "squared"; "robust", which gives outliers less weight and far ones none;
+            `js.Quantile(q)`; or `js.Asymmetric(p)`. `fit.weights` shows each point's final weight.
+        family: "gaussian"; "poisson" for counts, when f is the log rate; or "binomial" for
+            successes, when f is the log odds. The deviance then takes the squared error's place.
+        offset: for counts, the log of each one's exposure.
+        trials: for successes, the number of trials; 1 by default.
+        shape: "increasing", "decreasing", "convex", "concave" or "nonnegative", which then holds
+            exactly between the end knots. lam and `se` are found as if there were no shape.
+
+    >>> x = np.linspace(0, 1, 50)
+    >>> fit = js.penalized_spline(x, np.sin(6 * x), df=8)
+    >>> round(float(fit.df), 2), round(float(fit(0.5)), 2)
+    (8.0, 0.14)
+    """
+    observations = per_exposure(Observations.read(x, y, weights), family, offset, trials)
+    measure = read_penalty(penalty, order, basis, lam)
+    dtype = observations.precision(None if basis is None else basis.offsets)
+    smoothness = Smoothness.read(lam, df, dtype, joint_lam)
+    objective = read_objective(loss, family, smoothness)
+    if shape is not None:
+        _check_shape(one_of(shape, "shape", shapes.SHAPES), basis, family)
+
+    centring = objective.centring if objective else "used"
+    # The steps of IRLS know of no origin, and this shape must know where zero is.
+    centring = centring_for(
+        basis, measure, "zero" if objective and shape == "nonnegative" else centring
+    )
+
+    def fit(observations: Observations, smoothness: Smoothness, basis: Basis | None) -> Fit:
+        if basis is None:
+            origin, data = observations.with_own_origin(centring=centring)
+            basis = default_basis(origin, data, measure)
+        else:
+            data = data_for(basis, observations, centring)
+        kind = Baselines if isinstance(objective, Asymmetric) else OnBasis
+        return fit_curves(
+            kind(data.precision, basis, measure, shape=shape), data, smoothness, objective
+        )
+
+    return fit_in_parts(fit, observations, smoothness, basis, objective, least=LEAST_LENGTH)
+
+
+def _check_shape(shape: str, basis: Basis | None, family: str) -> None:
+    order = shapes.SHAPES[shape][0]
+    if not order and family != "gaussian":
+        raise ValueError(f'shape="{shape}" cannot go with family="{family}", whose mean is so.')
+    if basis is None:
+        return
+    if order and basis.periodic:
+        raise ValueError(f'shape="{shape}" cannot go with a periodic basis.')
+    if order > basis.degree + 1:
+        raise ValueError(f'shape="{shape}" needs a basis of degree 1 or more.')
+    if basis.size > shapes.MAX_SIZE:
+        raise ValueError(
+            f"basis has {basis.size} functions, and a fit with a shape takes at most "
+            f"{shapes.MAX_SIZE}. Use fewer knots."
+        )

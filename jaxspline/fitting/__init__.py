@@ -1,1 +1,0 @@
-"""Data intake, the fitters, the criteria, the search for lam and `Fit`."""

@@ -1,0 +1,1 @@
+"""Losses and families, and the one IRLS loop that fits them all."""

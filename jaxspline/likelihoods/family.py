@@ -1,0 +1,122 @@
+"""What all families share: Newton's method on the penalized deviance, and Laplace REML.
+
+A family is for a y that is not negative. It is a rate or a proportion, and the weights include the
+exposure or the trials. That leaves the likelihood as it was.
+"""
+
+import math
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxspline.data.observations import Centring
+from jaxspline.likelihoods.objective import (
+    Cases,
+    Iterate,
+    Memory,
+    Objective,
+    Regression,
+    WorkingData,
+)
+from jaxspline.selection.outcome import Outcome, Scores
+from jaxspline.support.arrays import safe_divide
+from jaxspline.support.batching import Shape
+from jaxspline.support.float64 import EPSILON
+from jaxspline.support.status import Status, first_fault
+
+
+class Family(Objective):
+    """A likelihood with a known scale. A subclass sets `family` and gives the next four methods.
+
+    Laplace REML (Wood 2011) differs from REML on the working data, at unit noise, only in that the
+    weights move with lam. That acts like a noise variance of another size: the iterate's scale.
+    """
+
+    # The greatest value that y may have.
+    most: ClassVar[float] = math.inf
+    # The argument that gives each row's exposure, if there is one: "offset" or "trials".
+    exposure: ClassVar[str | None] = None
+    centring: ClassVar[Centring] = "zero"
+
+    def link(self, mean: Array) -> Array:
+        """The curve's value at which y has this mean."""
+        raise NotImplementedError
+
+    def inverse_link(self, curve: Array) -> Array:
+        """The mean of y where the curve has this value."""
+        raise NotImplementedError
+
+    def half_deviance(self, y: Array, curve: Array) -> Array:
+        """Minus the log-likelihood of each y, up to a term that does not depend on the curve."""
+        raise NotImplementedError
+
+    def derivatives(self, y: Array, curve: Array) -> tuple[Array, Array, Array]:
+        """With D the half deviance as a function of the curve: -D', D'' and D''' / D''.
+
+        D'' must be positive. On a canonical link the first two are y - mean and y's variance.
+        """
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        return f'family="{self.family}"'
+
+    def fault(self, cases: Cases) -> Array:
+        mean = cases.mean(cases.y)
+        return first_fault(
+            (((cases.y < 0) | (cases.y > self.most)).any(), Status.BAD_COUNTS),
+            ((mean <= 0) | (mean >= self.most * (1 - 100 * EPSILON)), Status.NO_EVENTS),
+        )
+
+    def start(self, cases: Cases, lams: Shape) -> tuple[Iterate, Memory]:
+        curve = self.link((cases.y + cases.mean(cases.y)) / 2)
+        return Iterate(curve, jnp.ones(lams, curve.dtype)), curve.max()
+
+    def working(self, cases: Cases, point: Iterate, memory: Memory) -> WorkingData:
+        residual, variance, _ = self.derivatives(cases.y, point.fitted)
+        # A floor on the weights changes the steps, but not where they lead.
+        tiny = EPSILON
+        least = stop_gradient(tiny**0.5 * abs(residual) + tiny**1.5 * cases.largest(variance))
+        variance = jnp.where(variance > least, variance, least)
+        step = safe_divide(residual, variance)
+        return WorkingData(point.fitted + step, cases.weights * variance, jnp.sqrt(point.scale))
+
+    def update(
+        self, cases: Cases, point: Iterate, highest: Array, found: Regression
+    ) -> tuple[Iterate, Memory, Array]:
+        _, variance, bend = self.derivatives(cases.y, point.fitted)
+        # Newton's method overshoots an exponential, and takes long to come back.
+        ceiling = stop_gradient(jnp.maximum(point.fitted, highest) + 2)
+        step = jnp.minimum(found.fitted, ceiling if self.most > 1 else jnp.inf) - point.fitted
+        reach = stop_gradient(abs(step) / (1 + abs(point.fitted)))
+        fitted = point.fitted + step / jnp.maximum(cases.largest(reach) / 2, 1)
+        # Next to a line the ratio is rounding error, and lam hardly matters.
+        bent = found.penalized_df > EPSILON**0.4
+        scale = 1 - found.drift(bend) / jnp.where(bent, found.penalized_df, 1)
+        scale = jnp.where(bent, jnp.clip(scale, 0.1, 10), stop_gradient(point.scale))
+        # Where the mean has all but reached a bound, the curve may go on falling for ever.
+        matters = jnp.minimum(1e3 * variance / cases.mean(variance), 1)
+        change = cases.largest(reach * matters)
+        change += (abs(scale - point.scale) * jnp.minimum(found.penalized_df, 1)).sum() / 100
+        saturated = cases.mean(variance) < EPSILON * cases.mean(cases.y)
+        return Iterate(fitted, scale), highest, jnp.where(saturated, jnp.nan, change)
+
+    def scores(
+        self, cases: Cases, point: Iterate, memory: Memory, last: Outcome, plain: Scores
+    ) -> Scores:
+        deviance = 2 * (cases.weights * self.half_deviance(cases.y, point.fitted)).sum()
+        summary, units = last.summary, last.totals.units
+        penalty = units.weight_scale * units.y_scale**2 * summary.penalty
+        free = last.sizes.null_dimension * jnp.log(units.weight_scale / (2 * math.pi))
+        return plain._replace(
+            sigma=jnp.ones_like(deviance),
+            gcv=safe_divide(cases.n * deviance, (cases.n - summary.df) ** 2),
+            reml=(deviance + penalty + summary.log_det + free) / 2,
+        )
+
+
+def log_ratio(y: Array, log_mean: Array) -> Array:
+    """y log(y / mean), which is zero at y = 0."""
+    return y * (jnp.log(jnp.where(y > 0, y, 1)) - log_mean)

@@ -1,0 +1,188 @@
+"""Quantile curves, in two stages.
+
+The check loss has a corner, and so no curvature from which to choose lam or find standard errors.
+Those come from the loss with its corner rounded. An interior-point method then finds the exact
+minimum at that lam.
+"""
+
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxspline.data.arrays import ArrayLike
+from jaxspline.data.sample import Sample
+from jaxspline.likelihoods.losses import Tilted
+from jaxspline.likelihoods.objective import (
+    Cases,
+    Iterate,
+    Memory,
+    Objective,
+    Regression,
+    WorkingData,
+)
+from jaxspline.likelihoods.spread import closeness, measure, rescale
+from jaxspline.selection.outcome import Outcome, Scores
+from jaxspline.support.batching import Shape
+from jaxspline.support.float64 import EPSILON
+
+# The corner's width, in units of the residuals' scale times sqrt(q (1 - q)).
+ROUNDING = 0.6
+# A residual of this many times the scale has next to no say in lam.
+CUTOFF = 12
+
+
+def _within(residual: Array, limit: Array) -> Array:
+    return jnp.where(abs(residual) < limit, residual, stop_gradient(jnp.sign(residual) * limit))
+
+
+class Quantile(Tilted):
+    """As `loss`, the check loss, so that a share q of the points lies below the curve.
+
+    The objective is `sum(w * max(q * r, (q - 1) * r)) + lam * roughness`, with r = y - f(x).
+
+    Args:
+        q: between 0 and 1. An array makes a batch, such as several quantiles of the same data.
+
+    >>> x = np.linspace(0, 1, 100)
+    >>> y = x + np.random.default_rng(0).normal(size=100)
+    >>> fit = js.smoothing_spline(x, y, loss=js.Quantile(0.9))
+    >>> round(float(np.mean(y < np.asarray(fit(x)))), 1)
+    0.9
+    """
+
+    # Squared error has twice the slope.
+    lam_factor: ClassVar[float] = 0.5
+    # The first stage gives only lam and the statistics.
+    digits: ClassVar[float] = 0.6
+
+    def __init__(self, q: ArrayLike) -> None:
+        self._read(q, "q")
+
+    def prepare(self, sample: Sample, cases: Cases) -> tuple[Objective, Cases]:
+        # If y is constant so are all its quantiles, and there is no scale to measure error by.
+        varies = cases.largest(cases.y - cases.y[cases.present.argmax()]) > 0
+        measured = cases._replace(spread=measure(sample.x, cases, jnp.ones_like(cases.y)))
+        return self._replace(level=jnp.where(varies, self.level, 0.5)), measured
+
+    def start(self, cases: Cases, lams: Shape) -> tuple[Iterate, Memory]:
+        return cases.spread.first_iterate(), None
+
+    def _rounded(self, cases: Cases, point: Iterate) -> tuple[Array, Array, Array]:
+        """The loss's slope, the curvature of a parabola above it, and the share that is its own."""
+        width = ROUNDING * jnp.sqrt(self.level * (1 - self.level)) * point.scale
+        residual = _within(cases.y - point.fitted, CUTOFF * point.scale) / width
+        cosine = 1 / jnp.sqrt(1 + residual**2)
+        slope = self.level - 0.5 + residual * cosine / 2
+        return slope, cosine / (2 * width), cases.mean(cosine**3) / cases.mean(cosine)
+
+    def working(self, cases: Cases, point: Iterate, memory: Memory) -> WorkingData:
+        """On average the weights are the density of the noise at the quantile."""
+        slope, curvature, share = self._rounded(cases, point)
+        density = share * curvature
+        variance = self.level * (1 - self.level) * cases.mean(cases.weights) / cases.mean(density)
+        # A far point near an end would draw the curve out, and that roughness would spoil lam.
+        trust = 1e-3 + closeness(cases.y - point.fitted, CUTOFF * point.scale) ** 2
+        weights = cases.weights * density * trust
+        return WorkingData(point.fitted + slope / density, weights, jnp.sqrt(variance))
+
+    def update(
+        self, cases: Cases, point: Iterate, memory: None, found: Regression
+    ) -> tuple[Iterate, Memory, Array]:
+        # Less than twice the step that the parabolas allow is sure to go downhill.
+        gain = stop_gradient(jnp.minimum(1.8 * self._rounded(cases, point)[2], 1))
+        fitted = point.fitted + gain * (found.fitted - point.fitted)
+        found = found._replace(fitted=fitted)
+        scale, change = rescale(cases, point, found, cases.y - fitted)
+        return Iterate(fitted, scale), None, change
+
+    def scores(
+        self, cases: Cases, point: Iterate, memory: Memory, last: Outcome, plain: Scores
+    ) -> Scores:
+        """As for a least-squares fit that is as precise."""
+        _, weights, sigma = self.working(cases, point, memory)
+        assert sigma is not None
+        density, undefined = weights.sum() / cases.weights.sum(), jnp.full_like(cases.n, jnp.nan)
+        noise, weight_scale = sigma / jnp.sqrt(density), plain.weight_scale / density
+        return Scores(noise, undefined, undefined, weight_scale, weights / density)
+
+    def exact_stage(self, cases: Cases, point: Iterate, df: Array) -> tuple[Objective, Memory]:
+        level = stop_gradient(self.level)
+        unit = point.scale + cases.spread.size / 100
+        y = jnp.clip((cases.y - point.fitted) / unit, -1e6, 1e6)
+        barrier = 0.4 * level * (1 - level)
+        larger = barrier + (abs(y) + jnp.sqrt(y**2 + 4 * barrier**2)) / 2
+        smaller = barrier / (1 - barrier / larger)
+        parts = jnp.where(y[None] > 0, jnp.stack([larger, smaller]), jnp.stack([smaller, larger]))
+        memory = Interior(parts, barrier / parts, barrier, unit, point.fitted, cases.n / df, 0 * df)
+        return ExactQuantile(self.level), memory
+
+
+class Interior(NamedTuple):
+    """Each residual is `unit * (parts[0] - parts[1])`, and the loss's slope is `q - slacks[0]`."""
+
+    parts: Array
+    slacks: Array
+    # What each product of a part and its slack is to become.
+    barrier: Array
+    unit: Array
+    start: Array
+    # About how many points hold up each part of the curve.
+    crowd: Array
+    steps: Array
+
+
+class ExactQuantile(Objective):
+    """A primal-dual interior-point method. Each of its Newton steps is a least-squares fit."""
+
+    level: Array
+    lam_factor: ClassVar[float] = 0.5
+
+    @property
+    def _force(self) -> Array:
+        """The size of a typical slope of the loss; one for the median."""
+        return stop_gradient(4 * self.level * (1 - self.level))
+
+    def _newton(self, cases: Cases, fitted: Array, memory: Interior) -> tuple[Array, Array]:
+        """The change in the loss's slope if these were the fitted values, and its rate."""
+        parts, slacks, barrier, unit, start, crowd, _ = memory
+        # The weights must stay within the precision of each other. This ceiling, and the floor
+        # below, shorten steps but do not change where they lead.
+        ceiling = self._force * crowd * EPSILON**-0.3
+        curvature = 1 / ((parts / slacks).sum(axis=0) + 1 / ceiling)
+        residual = (_within(cases.y - start, 1e6 * unit) - (fitted - start)) / unit
+        return (residual - barrier * (1 / slacks[0] - 1 / slacks[1])) * curvature, curvature
+
+    def working(self, cases: Cases, point: Iterate, memory: Interior) -> WorkingData:
+        change, curvature = self._newton(cases, point.fitted, memory)
+        slope, travelled = self.level - memory.slacks[0], abs(point.fitted - memory.start)
+        floor = (self._force / 2 + abs(slope)) / (1 + travelled / (10 * memory.unit))
+        curvature += 3 * EPSILON**0.25 * stop_gradient(floor)
+        step = (slope + change) / curvature
+        return WorkingData(
+            point.fitted + memory.unit * step, cases.weights * curvature / memory.unit
+        )
+
+    def update(
+        self, cases: Cases, point: Iterate, memory: Interior, found: Regression
+    ) -> tuple[Iterate, Memory, Array]:
+        parts, slacks, barrier, unit, start, crowd, steps = memory
+        change = self._newton(cases, stop_gradient(found.fitted), memory)[0]
+        d_slacks = jnp.stack([-change, change])
+        d_parts = (barrier - parts * (slacks + d_slacks)) / slacks
+        # The next curve does not need this one to be feasible, so each point goes as far as it can.
+        fall = jnp.maximum(-d_parts / parts, -d_slacks / slacks).max(axis=0)
+        gain = jnp.where(cases.present, 1 / jnp.maximum(fall / 0.98, 1), 0)
+        parts, slacks = parts + gain[None] * d_parts, slacks + gain[None] * d_slacks
+        gap = cases.mean((parts * slacks).mean(axis=0))
+        # A barrier below the rounding error of the fits makes the steps restless, so it rises.
+        lowest = EPSILON**0.5 / crowd * 1.15 ** jnp.maximum(steps - 40, 0)
+        lowest = self._force * jnp.minimum(lowest, EPSILON**0.38)
+        moved = cases.largest((found.fitted - point.fitted) / (unit + abs(found.fitted - start)))
+        # Points on the curve may trade slope for ever, but none may be cut short.
+        unrest = jnp.maximum(gap - 2 * lowest, 0) + cases.mean((1 - gain) * abs(change)) * crowd
+        memory = memory._replace(
+            parts=parts, slacks=slacks, barrier=jnp.maximum(gap / 5, lowest), steps=steps + 1
+        )
+        return point._replace(fitted=found.fitted), memory, moved / 3 + unrest / self._force

@@ -1,1 +1,0 @@
-"""What a fit minimises, other than squared error: losses and likelihoods."""

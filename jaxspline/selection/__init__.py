@@ -1,0 +1,1 @@
+"""Choosing lam: the criteria, and the searches for one lam and for several."""

@@ -1,0 +1,130 @@
+"""The search for one lam: a grid for the global minimum, then a root of the criterion's slope."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxspline.selection import criteria
+from jaxspline.selection.choice import Choice, slope_of
+from jaxspline.solvers.summary import Profiler
+from jaxspline.support.arrays import epsilon, safe_divide
+from jaxspline.support.devices import varying_like
+
+MAX_STEPS = 50
+# How far past the grid, in log lam, a df may be looked for.
+DF_REACH = 30.0
+# The slopes of these criteria are unit-free, and rise about this fast.
+SLOPES = {"reml": 0.4, "laplace": 0.4, "gcv": 0.8}
+
+
+def choose(criterion: str, profiler: Profiler, known: Array) -> Choice:
+    """The best log lam. The arguments must be constants to derivatives."""
+    sizes, profile = profiler.sizes, profiler.on_grid()
+    scores = criteria.scores_on_grid(criterion, profiler, profile, known)
+    slope = partial(slope_of, criterion, inputs=(profiler, known))
+    log_lam, interior = minimise(criterion, profile.log_lam, scores, slope, profiler.tolerance)
+    line = sizes.rank <= sizes.null_dimension
+    if criterion == "df":
+        line |= known <= sizes.null_dimension
+        log_lam = jnp.where(known >= sizes.rank, -jnp.inf, log_lam)
+    else:
+        line |= sizes.n <= sizes.null_dimension + 1  # every lam then has the same score
+        line |= profile.summary.rss[-1] <= sizes.rounding  # the data lie on one
+    log_lam = jnp.where(line, jnp.inf, log_lam)
+    return Choice(log_lam, interior & jnp.isfinite(log_lam), jnp.asarray(True))
+
+
+def minimise(
+    criterion: str, grid: Array, scores: Array, slope: Callable[[Array], Array], tolerance: float
+) -> tuple[Array, Array]:
+    """The best log lam, which is inf past the grid's end, and whether the slope is zero there."""
+    start, curvature = _deepest_dip(grid, scores)
+    if criterion in SLOPES:
+        curvature = jnp.full_like(curvature, SLOPES[criterion])
+
+    def usable_slope(log_lam: Array) -> Array:
+        value = slope(log_lam)
+        # Only a fit too close to interpolation has no score, so the way out is up.
+        return jnp.where(jnp.isfinite(value), value, -1)
+
+    reach = DF_REACH if criterion == "df" else 0.0
+    lo, hi = grid[0] - reach, grid[-1] + reach
+    stride = jnp.maximum(grid[1] - grid[0], 1)
+    log_lam = _find_root(usable_slope, start, curvature, (lo, hi), stride, tolerance)
+    return jnp.where(log_lam >= hi, jnp.inf, log_lam), (log_lam > lo) & (log_lam < hi)
+
+
+def _deepest_dip(grid: Array, scores: Array) -> tuple[Array, Array]:
+    """Place and curvature of the lowest minimum, by a parabola through each dip."""
+    scores = jnp.where(jnp.isfinite(scores), scores, jnp.inf)
+    left, middle, right = scores[:-2], scores[1:-1], scores[2:]
+    dips = (middle <= left) & (middle <= right) & jnp.isfinite(left + right)
+    bend = jnp.pad(jnp.where(dips, (left - middle) + (right - middle), 0), 1)
+    shift = safe_divide(jnp.pad(jnp.where(dips, left - right, 0), 1), 2 * bend)
+    is_last = jnp.arange(len(grid)) == len(grid) - 1
+    head_start = jnp.where(is_last, 4 * epsilon(scores) * abs(scores), 0)  # the line wins a tie
+    # The next two orders rank close rivals rightly, where the scores are smooth enough for them.
+    third, fourth = jnp.diff(scores, 3), jnp.pad(jnp.diff(scores, 4), 2)
+    third = jnp.pad(third[:-1] + third[1:], 2) / 2
+    higher = shift * (shift**2 - 1) * (third / 6 + fourth * shift / 24)
+    depth = scores - bend * shift**2 / 2 + jnp.where(abs(third) + abs(fourth) < 2 * bend, higher, 0)
+    best = jnp.argmin(jnp.nan_to_num(depth - head_start, nan=jnp.inf))
+    step = grid[1] - grid[0]
+    return grid[best] + shift[best] * step, bend[best] / step**2
+
+
+class _Hunt(NamedTuple):
+    point: Array
+    previous: Array
+    at_previous: Array
+    # The inverse function's divided difference over the two points before.
+    rate: Array
+    earlier: Array
+    at_earlier: Array
+    # The nearest points known to lie below and above the root.
+    below: Array
+    above: Array
+    steps_left: Array
+
+
+def _find_root(
+    function: Callable[[Array], Array],
+    start: Array,
+    curvature: Array,
+    limits: tuple[Array, Array],
+    stride: Array,
+    tolerance: float,
+) -> Array:
+    """Where a function rises through zero, or the limit at which it has not yet done so.
+
+    Inverse quadratic interpolation, with bisection when that leaves the bracket. Its error is
+    about the product of the last three steps.
+    """
+
+    def improve(hunt: _Hunt) -> _Hunt:
+        point, value = hunt.point, function(hunt.point)
+        below = jnp.where(value > 0, hunt.below, point)
+        above = jnp.where(value > 0, point, hunt.above)
+        taken, last_step = MAX_STEPS - hunt.steps_left, point - hunt.previous
+        rate = jnp.where(taken > 0, safe_divide(last_step, value - hunt.at_previous), hunt.rate)
+        bend = safe_divide(rate - hunt.rate, value - hunt.at_earlier) * hunt.at_previous
+        curved = (taken > 1) & (abs(bend) < rate / 4)
+        step = -value * (rate - jnp.where(curved, bend, 0))
+        trusted = (rate > 0) & (abs(step) < stride)
+        step = jnp.where(trusted, step, jnp.where(value > 0, -stride, stride))
+        inside = (below <= point + step) & (point + step <= above)
+        target = jnp.clip(jnp.where(inside, point + step, (below + above) / 2), *limits)
+        gain = jnp.minimum(abs(last_step), 1)
+        gain *= jnp.where(curved, jnp.minimum(abs(point - hunt.earlier), 1), 1)
+        error = abs(target - point) * jnp.where((taken > 0) & inside, gain, 1)
+        steps_left = jnp.where(error < tolerance, 0, hunt.steps_left - 1)
+        history = (point, value, rate, hunt.previous, hunt.at_previous)
+        return _Hunt(target, *history, below, above, steps_left)
+
+    far, zero = jnp.full_like(start, jnp.inf), jnp.zeros_like(start)
+    history = (start, zero, safe_divide(1.0, curvature), start, zero)
+    hunt = _Hunt(start, *history, -far, far, jnp.int32(MAX_STEPS))
+    return lax.while_loop(lambda hunt: hunt.steps_left > 0, improve, varying_like(hunt)).point

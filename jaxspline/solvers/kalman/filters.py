@@ -1,0 +1,178 @@
+"""Sweeps of messages along sorted observations, in O(n) time.
+
+A long chain is cut into blocks. A CPU sweeps them in turn. A GPU sweeps them side by side, once
+transfers have found the message that enters each.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxspline.solvers.kalman import elements, information
+from jaxspline.solvers.kalman.information import Message, advance, nothing, observe
+from jaxspline.support.batching import first_row
+from jaxspline.support.devices import varying_like
+from jaxspline.support.loops import tight_scan
+
+# A chain longer than LONG is cut into blocks of at most these many sites.
+LONG, CPU_BLOCK, GPU_BLOCK = 1024, 2048, 128
+_RESCALE = 2.0**300
+
+Meet = Callable[..., tuple[Any, Any]]
+
+
+class Scales(NamedTuple):
+    """The variance of an observation of unit weight, and how freely the curve bends."""
+
+    noise: Array
+    diffusion: Array
+
+    def noise_at(self, weights: Array) -> Array:
+        vague = information.vague(self.noise)
+        if weights.dtype == bool:
+            return jnp.where(weights, self.noise, vague)
+        inverse = information.reciprocal(jnp.where(weights * vague > 1e-2, weights, 1))
+        return jnp.where(
+            weights * vague > jnp.maximum(self.noise, 1e-2), self.noise * inverse, vague
+        )
+
+
+class Chain(NamedTuple):
+    """Observations in order, each with the gap that follows it."""
+
+    y: Array
+    weights: Array
+    gaps: Array
+
+    def blocks(self, longest: int) -> "Chain":
+        count = -(-self.y.size // longest)
+        return Chain(*(jnp.pad(part, (0, -part.size % count)).reshape(count, -1) for part in self))
+
+
+class Passage(NamedTuple):
+    """What a sweep from the left finds."""
+
+    last: Message
+    # The least total cost.
+    cost: Array
+    # Of the determinant of the covariance.
+    log_growth: Array
+
+    def over_blocks(self) -> "Passage":
+        last = jax.tree.map(lambda leaf: leaf[-1], self.last)
+        return Passage(last, self.cost.sum(), self.log_growth.sum())
+
+
+def _forward(store: bool, scales: Scales, start: Message, chain: Chain) -> tuple[Passage, Any]:
+    """Also, if it is to be stored, each site's message from the sites before it."""
+    zero = jnp.zeros_like(scales.noise)
+
+    def step(state: Any, site: Chain) -> tuple[Any, Any]:
+        before, cost, excess, logs = state
+        seen, added = observe(before, site.y, scales.noise_at(site.weights))
+        moved, fraction = advance(seen, site.gaps, scales.diffusion)
+        return (moved, cost + added, *_grow(excess, logs, fraction)), before if store else None
+
+    (last, cost, excess, logs), lefts = tight_scan(
+        step, (start, zero, zero, zero), chain, fused=not store
+    )
+    return Passage(last, cost, jnp.log1p(excess) + logs), lefts
+
+
+def _grow(excess: Array, logs: Array, fraction: Array) -> tuple[Array, Array]:
+    """Multiply `(1 + excess) * exp(logs)` by `1 + fraction`."""
+    excess += fraction * (1 + excess)  # XLA's float64 logarithm would take longer than all the rest
+    large = excess > _RESCALE
+    rescaled = excess * (1 / _RESCALE) - 1, logs + math.log(_RESCALE)
+    return jnp.where(large, rescaled[0], excess), jnp.where(large, rescaled[1], logs)
+
+
+def _backward(
+    meet: Meet, scales: Scales, start: Message, lefts: Message, chain: Chain
+) -> tuple[Message, tuple[Any, Any]]:
+    """The last message, in which x runs along the sweep, and the rows and sums of `meet`."""
+    meet = jax.jit(meet)  # so that it is traced once
+
+    def step(state: Any, item: tuple[Message, Chain]) -> tuple[Any, Any]:
+        (beyond, sums), (before, site) = state, item
+        after = advance(beyond, site.gaps, scales.diffusion)[0]
+        row, terms = meet(scales, before, after.mirrored(), site)
+        seen = observe(after, site.y, scales.noise_at(site.weights))[0]
+        return (seen, jax.tree.map(jnp.add, sums, terms)), row
+
+    terms = jax.eval_shape(meet, scales, start, start, first_row(chain))[1]
+    zeros = jax.tree.map(lambda _: jnp.zeros_like(scales.noise), terms)
+    (last, sums), rows = tight_scan(step, (start, zeros), (lefts, chain), reverse=True)
+    return last, (rows, sums)
+
+
+def _forward_in_turn(store: bool, scales: Scales, blocks: Chain) -> tuple[Passage, Any]:
+    def step(start: Message, block: Chain) -> tuple[Message, Any]:
+        found, lefts = _forward(store, scales, start, block)
+        return found.last, (found, lefts)
+
+    start = varying_like(nothing(scales.noise), blocks)
+    found, lefts = lax.scan(jax.checkpoint(step), start, blocks)[1]
+    return found.over_blocks(), lefts
+
+
+@jax.jit
+def _entering_from_right(scales: Scales, blocks: Chain) -> Message:
+    """The message at the next block's first site, with x running leftwards."""
+    y, weights, gaps = (part.T for part in blocks)
+    of_sites = jax.vmap(jax.vmap(partial(elements.of_site, diffusion=scales.diffusion)))
+    return elements.costs_beyond(of_sites(y, scales.noise_at(weights), gaps)).mirrored()
+
+
+def _forward_in_parallel(store: bool, scales: Scales, blocks: Chain) -> tuple[Passage, Any]:
+    gaps_before = jnp.pad(blocks.gaps.ravel()[:-1], (1, 0)).reshape(blocks.gaps.shape)
+    mirrored = Chain(*map(jnp.flip, blocks._replace(gaps=gaps_before)))
+    seen = Message(*map(jnp.flip, _entering_from_right(scales, mirrored)))
+    entries = advance(seen, gaps_before[:, 0], scales.diffusion)[0]
+    found, lefts = jax.vmap(partial(_forward, store, scales))(entries, blocks)
+    return found.over_blocks(), lefts
+
+
+def passage(scales: Scales, chain: Chain) -> Passage:
+    """One sweep that stores nothing, and has forward derivatives only."""
+    if chain.y.size <= LONG:
+        return _forward(False, scales, nothing(scales.noise), chain)[0]
+    return lax.platform_dependent(
+        cpu=lambda: _forward_in_turn(False, scales, chain.blocks(CPU_BLOCK))[0],
+        default=lambda: _forward_in_parallel(False, scales, chain.blocks(GPU_BLOCK))[0],
+    )
+
+
+def at_sites(meet: Meet, scales: Scales, chain: Chain) -> tuple[Passage, Any, Any]:
+    """Sweep from both ends. `meet(scales, before, after, site)` gives each site's row and terms.
+
+    Returns:
+        The passage, the rows and the sums of the terms.
+    """
+    size, backward, start = chain.y.size, partial(_backward, meet, scales), nothing(scales.noise)
+    if size <= LONG:
+        found, lefts = _forward(True, scales, start, chain)
+        return found, *backward(start, lefts, chain)[1]
+
+    def joined(rows: Any, sums: Any) -> tuple[Any, Any]:
+        return jax.tree.map(lambda leaf: leaf.ravel()[:size], rows), jax.tree.map(jnp.sum, sums)
+
+    def in_turn() -> tuple[Passage, Any, Any]:
+        blocks = chain.blocks(CPU_BLOCK)
+        found, lefts = _forward_in_turn(True, scales, blocks)
+        step = jax.checkpoint(lambda beyond, item: backward(beyond, *item))
+        results = lax.scan(step, varying_like(start, blocks), (lefts, blocks), reverse=True)[1]
+        return found, *joined(*results)
+
+    def in_parallel() -> tuple[Passage, Any, Any]:
+        blocks = chain.blocks(GPU_BLOCK)
+        found, lefts = _forward_in_parallel(True, scales, blocks)
+        results = jax.vmap(backward)(_entering_from_right(scales, blocks), lefts, blocks)[1]
+        return found, *joined(*results)
+
+    return lax.platform_dependent(cpu=in_turn, default=in_parallel)

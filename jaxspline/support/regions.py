@@ -1,0 +1,255 @@
+"""Regions of a program that keep a property through every transformation.
+
+JAX batches, differentiates and lowers a function long after any Python context around it has
+closed. A region is therefore a primitive: each transformation moves inside it, and the result is
+again one region. float64.py and loops.py each define a kind.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+Result = TypeVar("Result")
+# A function from arrays to a list of arrays.
+Flat = Callable[..., list[Array]]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Bits:
+    """A 64-bit array as pairs of integers, which a program outside x64 mode passes on unrounded."""
+
+    pairs: Array | np.ndarray
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def packed(tree: object) -> Any:
+        def pack(leaf: Any) -> object:
+            if not isinstance(getattr(leaf, "dtype", None), np.dtype) or leaf.dtype.itemsize != 8:
+                return leaf
+            if isinstance(leaf, jax.Array):
+                return Bits(lax.bitcast_convert_type(leaf, np.uint32), leaf.dtype)
+            return Bits(np.ascontiguousarray(np.expand_dims(leaf, -1)).view(np.uint32), leaf.dtype)
+
+        return jax.tree.map(pack, tree)
+
+    @staticmethod
+    def unpacked(tree: object) -> Any:
+        def unpack(leaf: object) -> object:
+            return (
+                lax.bitcast_convert_type(leaf.pairs, leaf.dtype) if isinstance(leaf, Bits) else leaf
+            )
+
+        return jax.tree.map(unpack, tree, is_leaf=lambda leaf: isinstance(leaf, Bits))
+
+
+class Region(NamedTuple):
+    """A kind of region."""
+
+    # Is in force whenever the region's contents are traced or lowered.
+    scope: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    # Given the contents and their operands, computes the results on a CPU in a way of its own.
+    on_cpu: Callable[..., list[Array]] | None = None
+    # Whether contents with this jaxpr can be such a region. If not, they stay plain.
+    accepts: Callable[[core.Jaxpr], bool] = lambda jaxpr: True
+    # Whether derivatives are computed in the same pass as values, which rules out reverse mode.
+    fused: bool = False
+    # Whether `vmap` adds a last axis, and only to the results that differ along it.
+    lanes: bool = False
+    # Whether derivatives reuse what the values left, and do not compute it again.
+    residuals: bool = False
+
+    def run(
+        self,
+        function: Callable[..., Result],
+        *arguments: object,
+        whole: Callable[..., Result] | None = None,
+    ) -> Result:
+        """Compute `function(*arguments)` as a region of this kind.
+
+        Args:
+            whole: if the function uses residuals, which have no derivatives, one that gives the
+                same results without them. Neither may then close over traced values.
+        """
+        structure = jax.tree.structure(arguments)
+
+        def flat_whole(*operands: Array) -> list[Array]:
+            assert whole
+            return jax.tree.leaves(whole(*jax.tree.unflatten(structure, operands)))
+
+        with self.scope():
+            closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+            # A constant in float64 could not be an operand outside a scope that allows it.
+            passed = [i for i, own in enumerate(closed.consts) if self.lanes or _is_tracer(own)]
+            kept = [None if i in passed else own for i, own in enumerate(closed.consts)]
+
+            @jax.jit
+            def contents(*operands: Array) -> list[Array]:
+                consts = _replaced(kept, passed, operands[: len(passed)])
+                return jax.core.eval_jaxpr(jaxpr, consts, *operands[len(passed) :])
+
+            jaxpr = closed.jaxpr
+            operands = [*(closed.consts[i] for i in passed), *jax.tree.leaves(arguments)]
+            contents.trace(*operands)  # now, while any `shard_map` is in force
+        if self.accepts(jaxpr):
+            types = tuple(closed.out_avals)
+            own = whole and flat_whole
+            results = _region.bind(
+                *operands, contents=contents, whole=own, types=types, kind=self, jaxpr=jaxpr
+            )
+        else:
+            results = contents(*operands)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _is_tracer(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def _replaced(items: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
+    own = dict(zip(places, new, strict=True))
+    return [own.get(place, item) for place, item in enumerate(items)]
+
+
+def _evaluate(*operands: Array, contents: Flat, kind: Region, **_: object) -> list[Array]:
+    with kind.scope():
+        return contents(*operands)
+
+
+def _lowering(cpu: bool) -> Callable[..., Any]:
+    def lower(context: Any, *operands: Any, contents: Flat, kind: Region, **_: object) -> Any:
+        def function(*operands: Array) -> list[Array]:
+            return kind.on_cpu(contents, *operands) if cpu and kind.on_cpu else contents(*operands)
+
+        with kind.scope():
+            return mlir.lower_fun(function, multiple_results=True)(context, *operands)
+
+    return lower
+
+
+def _jvp(
+    operands: Sequence[Array],
+    tangents: Sequence[Any],
+    *,
+    contents: Flat,
+    whole: Flat | None,
+    kind: Region,
+    types: Any,
+    jaxpr: object,
+) -> tuple[list[Array], list[Any]]:
+    places = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    tangents, moving = [tangents[i] for i in places], list[int]()
+    probe = jax.custom_jvp(lambda results: results)
+
+    def note_moving(results: Any, changes: Any) -> Any:
+        moving[:] = [i for i, own in enumerate(changes[0]) if not isinstance(own, SymbolicZero)]
+        return results[0], changes[0]
+
+    probe.defjvp(note_moving, symbolic_zeros=True)
+
+    def of_moving(operands: Sequence[Array], *own: Array) -> list[Array]:
+        return probe((whole or contents)(*_replaced(operands, places, own)))
+
+    def both(operands: Sequence[Array], tangents: Sequence[Array]) -> tuple[Any, list[Array]]:
+        primals = [operands[i] for i in places]
+        values, changes = jax.jvp(partial(of_moving, operands), primals, list(tangents))
+        return values, [changes[i] for i in moving]
+
+    def linearize() -> tuple[list[Array], Any]:
+        values, linear = jax.linearize(partial(of_moving, operands), *(operands[i] for i in places))
+        return values, Bits.packed(jax.tree.map(jnp.asarray, linear))
+
+    def apply(linear: Any, _: object, tangents: Sequence[Array]) -> list[Array]:
+        changes = Bits.unpacked(linear)(*tangents)
+        return [changes[i] for i in moving]
+
+    if kind.fused:
+        values, changes = kind.run(lambda: both(operands, tangents))
+    elif kind.residuals:
+        values, linear = kind.run(linearize)
+        changes = kind.run(apply, linear, operands, tangents, whole=lambda _, *own: both(*own)[1])
+    else:
+        values = _region.bind(
+            *operands, contents=contents, whole=whole, types=types, kind=kind, jaxpr=jaxpr
+        )
+        changes = kind.run(lambda: both(operands, tangents)[1])
+    return values, _replaced([ad.Zero(own.to_tangent_aval()) for own in types], moving, changes)
+
+
+def _transpose(
+    cotangents: Sequence[Any],
+    *operands: Any,
+    contents: Flat,
+    whole: Flat | None,
+    kind: Region,
+    **_: object,
+) -> list[Array | None]:
+    places = [i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
+    zeros = [ad.Zero(operands[i].aval) for i in places]
+    # An unused result may have infinite derivatives, so it must not meet a cotangent of zeros.
+    used = [i for i, cotangent in enumerate(cotangents) if not isinstance(cotangent, ad.Zero)]
+
+    def pull_back(function: Flat, known: list[Array], cotangents: list[Array]) -> Sequence[Array]:
+        def used_results(*linear: Array) -> list[Array]:
+            results = function(*_replaced(known, places, linear))
+            return [results[i] for i in used]
+
+        return jax.vjp(used_results, *map(ad.instantiate_zeros, zeros))[1](cotangents)
+
+    given = _replaced(operands, places, [None] * len(places)), [cotangents[i] for i in used]
+    pulled = kind.run(
+        partial(pull_back, contents), *given, whole=whole and partial(pull_back, whole)
+    )
+    return _replaced([None] * len(operands), places, pulled)
+
+
+def _batch(
+    operands: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    contents: Flat,
+    whole: Flat | None,
+    kind: Region,
+    types: Any,
+    jaxpr: object,
+) -> tuple[list[Array], list[int | None]]:
+    if not kind.lanes:
+        mapped = partial(jax.vmap, in_axes=tuple(axes))
+        return kind.run(mapped(contents), *operands, whole=whole and mapped(whole)), [0] * len(
+            types
+        )
+    pairs = zip(operands, axes, strict=True)
+    operands = [own if axis is None else jnp.moveaxis(own, axis, -1) for own, axis in pairs]
+    in_axes = [None if axis is None else -1 for axis in axes]
+    out_axes: list[int | None] = [None] * len(types)
+    probe = jax.custom_batching.custom_vmap(lambda results: results)
+
+    @probe.def_vmap
+    def note_axes(size: int, batched: Any, results: Any) -> Any:
+        out_axes[:] = [-1 if varies else None for varies in batched[0]]
+        return results, batched[0]
+
+    jax.eval_shape(jax.vmap(lambda *own: probe(contents(*own)), in_axes), *operands)
+    results = kind.run(jax.vmap(contents, in_axes, out_axes), *operands)
+    return results, [axis and own.ndim - 1 for own, axis in zip(results, out_axes, strict=True)]
+
+
+_region = core.Primitive("jaxspline_region")
+_region.multiple_results = True
+_region.def_impl(_evaluate)
+_region.def_abstract_eval(lambda *_, types, **__: types)
+mlir.register_lowering(_region, _lowering(cpu=False))
+mlir.register_lowering(_region, _lowering(cpu=True), platform="cpu")
+ad.primitive_jvps[_region] = _jvp
+ad.primitive_transposes[_region] = _transpose
+batching.primitive_batchers[_region] = _batch

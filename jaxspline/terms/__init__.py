@@ -1,0 +1,1 @@
+"""The terms of a model: their default bases, and unknowns that make their penalties diagonal."""
