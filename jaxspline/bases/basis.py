@@ -6,7 +6,7 @@ A basis says, for each span, which coefficients are live and which polynomial ea
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,14 +14,13 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxspline.bases import penalties
+from jaxspline.bases.tables import Live, Lookup
 from jaxspline.data.arrays import ArrayLike, Values, precision, read
 from jaxspline.data.lengths import at_round_length
 from jaxspline.data.origin import Origin, Points
-from jaxspline.polynomial import powers
 from jaxspline.polynomial.curve import batch_note
-from jaxspline.polynomial.pieces import Pieces, place
-from jaxspline.polynomial.spans import Frame, in_order, local_frame, read_knots, wide_spans
-from jaxspline.polynomial.sums import rows_at
+from jaxspline.polynomial.pieces import Pieces
+from jaxspline.polynomial.spans import Frame, in_order, inwards, local_frame, read_knots, wide_spans
 from jaxspline.support.arrays import (
     common_precision,
     exceeds,
@@ -35,7 +34,7 @@ from jaxspline.support.batching import Shape, map_batch, query_batch, with_queri
 from jaxspline.support.checks import whole_number
 from jaxspline.support.compiling import FEW_NUMBERS, compiled
 from jaxspline.support.indexing import Batched
-from jaxspline.support.pytree import Pytree, static
+from jaxspline.support.pytree import static
 from jaxspline.support.status import Status
 
 MAX_DEGREE = 15
@@ -49,66 +48,6 @@ def check_dense(rows: Shape, size: int, advice: str) -> None:
             f"a dense matrix of shape {(*rows, size)} is past the limit of {MAX_ENTRIES:,} "
             f"entries. {advice}."
         )
-
-
-class Live(NamedTuple):
-    """For each piece, the coefficients that matter there and the polynomial of each."""
-
-    # The live coefficients are those from `first` on, counted modulo the size.
-    first: Array
-    polynomials: Array
-
-    def indices(self, size: int) -> Array:
-        following = jnp.arange(self.polynomials.shape[1], dtype=jnp.int32)
-        return (self.first[:, None] + following[None, :]) % size
-
-    def combine(self, coef: Array) -> Array:
-        """The polynomials of the curve with these coefficients; further axes of coef come last."""
-        extra = (None,) * (coef.ndim - 1)
-        live = take(coef, self.indices(len(coef)))
-        return (self.polynomials[..., *extra] * live[:, :, None]).sum(axis=1)
-
-
-class Lookup(Pytree):
-    """One row of a basis, ready to give its live functions at many points."""
-
-    knots: Array
-    # The same, but sending a point at the far end of a wide end span to the tail. The tail's value
-    # and slope are exact there, and the span's would cancel.
-    breaks: Array
-    frame: Frame
-    defined: Array
-    indices: Array
-    polynomials: Array
-    size: int = static()
-    periodic: bool = static()
-    only_at_knots: bool = static()
-
-    def combine(self, coef: Array) -> Array:
-        """The polynomials of the curve with these coefficients; further axes of coef come last."""
-        return Live(self.indices[:, 0], self.polynomials).combine(coef)
-
-    def place(self, x: Array, deriv: int) -> tuple[Array, Array, Array]:
-        """Each point's piece, its coordinate there, and whether the basis is defined at it."""
-        knots = self.breaks if deriv < 2 else self.knots
-        return place(knots, self.frame, self.defined, x, self.periodic)
-
-    def curve(self, coef: Array) -> Pieces:
-        """The pieces of the curve with these coefficients."""
-        live = take(coef, self.indices)
-        finite = jnp.isfinite(live)
-        table = (self.polynomials * jnp.where(finite, live, 0)[:, :, None]).sum(axis=1)
-        table = nan_unless((self.defined & finite.all(axis=1))[:, None], table)
-        drift = jnp.zeros(1, coef.dtype) if self.periodic else None
-        return Pieces(self.knots, self.frame, table, drift)
-
-    def at(self, x: Array, deriv: int) -> tuple[Array, Array, Array]:
-        """Each point's piece, the values there, and whether those mean anything."""
-        piece, t, valid = self.place(x, deriv)
-        if self.only_at_knots:
-            valid &= x == take(self.knots, jnp.maximum(piece - 1, 0))
-        table = powers.differentiate(self.polynomials, deriv, self.frame.scale[:, None])
-        return piece.astype(jnp.int32), powers.horner(rows_at(table, piece), t[..., None]), valid
 
 
 class Basis(Batched):
@@ -240,15 +179,6 @@ class Basis(Batched):
     def _cycle(self) -> Any:
         return self.offsets if self.periodic else None
 
-    def _nearest_to(self, curve: Any) -> Any:
-        from jaxspline.bases.projection import project  # which needs this module
-
-        if curve._origin.dated != self.origin.dated:
-            raise TypeError(
-                "the curve's knots and the basis's must both be dates, or both numbers."
-            )
-        return project(curve, self)
-
     # The methods below take one row of knots.
 
     def _checked(self) -> tuple[Array, Self]:
@@ -273,8 +203,7 @@ class Basis(Batched):
         knots = stop_gradient(knots)
         wide, first, last = wide_spans(knots, self.degree)[1], knots == knots[0], knots == knots[-1]
         moves = (first & (wide & first[:-1]).any()) | (last & (wide & last[1:]).any())
-        inwards = jnp.nextafter(knots, jnp.where(first, knots[-1], knots[0]))
-        return jnp.where(moves & (knots != 0), inwards, knots)
+        return jnp.where(moves, inwards(knots), knots)
 
     def _defined(self) -> Array:
         """Which pieces have values."""

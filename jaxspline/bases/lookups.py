@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxspline.bases.basis import Lookup
 from jaxspline.bases.penalties import scatter_rows
+from jaxspline.bases.tables import Lookup
 from jaxspline.polynomial.sums import map_chunks, rows_at
 from jaxspline.support.arrays import matmul, nan_unless, take
 from jaxspline.support.pytree import Pytree, static

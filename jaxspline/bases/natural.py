@@ -5,8 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspline.bases.basis import Basis, Live
+from jaxspline.bases.basis import Basis
 from jaxspline.bases.bspline import BSplineBasis
+from jaxspline.bases.tables import Live
 from jaxspline.data.arrays import ArrayLike
 from jaxspline.polynomial.spans import Frame, in_order
 from jaxspline.support.arrays import take

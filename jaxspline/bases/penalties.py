@@ -1,19 +1,32 @@
 """Penalties as square roots: rows D with `|D @ coef|**2` = the roughness."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxspline.bases.tables import Lookup
 from jaxspline.polynomial import powers
 from jaxspline.support.arrays import safe_sqrt
 from jaxspline.support.checks import one_of, whole_number
 
-if TYPE_CHECKING:
-    from jaxspline.bases.basis import Basis, Lookup
+
+class Space(Protocol):
+    """What a penalty needs of a basis."""
+
+    @property
+    def offsets(self) -> Array: ...
+    @property
+    def degree(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def periodic(self) -> bool: ...
+    def _lookup(self) -> Lookup: ...
+    def _power_coefficients(self, count: int) -> Array: ...
 
 
 def scatter_rows(indices: Array, values: Array, size: int) -> Array:
@@ -33,7 +46,7 @@ class Penalty(NamedTuple):
     order: int
 
     @staticmethod
-    def checked(kind: str, order: int, basis: "Basis | None") -> "Penalty":
+    def checked(kind: str, order: int, basis: Space | None) -> "Penalty":
         kind = one_of(kind, "penalty", ("derivative", "difference"))
         order = whole_number(order, "order", most=15)
         if basis is not None and kind == "derivative" and order > basis.degree:
@@ -48,7 +61,7 @@ class Penalty(NamedTuple):
         """What an unpenalized fit minimises where it has no data."""
         return Penalty("derivative", min(degree, 2)) if degree else Penalty("difference", 1)
 
-    def for_fit(self, basis: "Basis", lookup: "Lookup | None" = None) -> tuple[Array, Array]:
+    def for_fit(self, basis: Space, lookup: Lookup | None = None) -> tuple[Array, Array]:
         """The unit-free root and the null space; of differences where there is no derivative.
 
         Such a fit is a fault unless lam is zero, when the penalty only bridges empty spans.
@@ -66,7 +79,7 @@ class Penalty(NamedTuple):
             exists, own[1], spare.null_space(basis)
         )
 
-    def exists(self, basis: "Basis", xp: Any = jnp) -> Any:
+    def exists(self, basis: Space, xp: Any = jnp) -> Any:
         """Whether the basis is smooth enough for this penalty at every interior knot."""
         knots, too_many = basis.offsets, basis.degree - self.order + 2
         if self.kind == "difference" or not self.order or knots.size < too_many:
@@ -77,7 +90,7 @@ class Penalty(NamedTuple):
         at_seam = basis.periodic and ends >= too_many
         return ~(((first == last) & inside).any() | at_seam)
 
-    def root(self, basis: "Basis", unit: Array | float, lookup: "Lookup | None" = None) -> Array:
+    def root(self, basis: Space, unit: Array | float, lookup: Lookup | None = None) -> Array:
         """The rows D, for x measured in multiples of `unit`."""
         if self.kind == "difference":
             return _differences(basis, self.order)
@@ -94,7 +107,7 @@ class Penalty(NamedTuple):
         rows = scatter_rows(lookup.indices[1:-1, None], values, basis.size)
         return rows.reshape(-1, basis.size)
 
-    def null_space(self, basis: "Basis") -> Array:
+    def null_space(self, basis: Space) -> Array:
         """Columns of coefficients of the curves that cost nothing, by rising degree."""
         if self.kind == "derivative":
             return basis._power_coefficients(self.order)
@@ -102,7 +115,7 @@ class Penalty(NamedTuple):
         columns = np.vander(np.linspace(-1, 1, basis.size), count, increasing=True)
         return jnp.asarray(columns, basis.offsets.dtype)
 
-    def log_units(self, basis: "Basis") -> tuple[Array, Array]:
+    def log_units(self, basis: Space) -> tuple[Array, Array]:
         """What it takes to return from the unit-free coordinates to the user's.
 
         Returns:
@@ -117,7 +130,7 @@ class Penalty(NamedTuple):
         return zero, zero + degrees * math.log(max(basis.size - 1, 1) / 2)
 
 
-def _differences(basis: "Basis", order: int) -> Array:
+def _differences(basis: Space, order: int) -> Array:
     rows = jnp.eye(basis.size, dtype=basis.offsets.dtype)
     for _ in range(order):
         rows = jnp.roll(rows, -1, axis=0) - rows if basis.periodic else rows[1:] - rows[:-1]

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxspline.bases.basis import Basis, Live
+from jaxspline.bases.basis import Basis
 from jaxspline.bases.recursion import cox_de_boor, knot_windows
+from jaxspline.bases.tables import Live
 from jaxspline.data.arrays import ArrayLike
 from jaxspline.polynomial.spans import Frame
 from jaxspline.support.arrays import safe_divide

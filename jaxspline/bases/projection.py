@@ -14,7 +14,7 @@ from jaxspline.bases.penalties import scatter_rows
 from jaxspline.bases.recursion import knot_windows, power_coefficients
 from jaxspline.bases.spline import Spline, assemble_spline
 from jaxspline.polynomial import powers
-from jaxspline.polynomial.curve import Curve
+from jaxspline.polynomial.curve import Curve, projection
 from jaxspline.polynomial.pieces import evaluate
 from jaxspline.polynomial.spans import find_piece
 from jaxspline.support.arrays import (
@@ -25,12 +25,17 @@ from jaxspline.support.arrays import (
     safe_divide,
     safe_sqrt,
 )
+from jaxspline.support.batching import batch_shape
 from jaxspline.support.compiling import compiled
 
 MAX_SPANS = 10**7
 
 
-def project(curve: Curve, basis: Basis) -> Spline:
+@projection.register
+def _nearest(basis: Basis, curve: Curve) -> Spline:
+    batch_shape(curves=curve.batch_shape, basis=basis.batch_shape)
+    if curve._origin.dated != basis.origin.dated:
+        raise TypeError("the curve's knots and the basis's must both be dates, or both numbers.")
     periods = 0
     own = curve._repeating_knots
     if own is not None:  # under a trace the count is unknown, and more than one period gives NaN

@@ -74,10 +74,8 @@ class Units(NamedTuple):
     def of(origin: Origin, y_range: Range, heaviest: Array, levelled: bool) -> "Units":
         least, greatest = y_range
         centre = far_offset(least, greatest) if levelled else jnp.zeros_like(least)
-        y_scale, weight_scale = binade(
-            jnp.stack([jnp.maximum(greatest - centre, centre - least), heaviest])
-        )
-        return Units(origin, centre, y_scale, weight_scale)
+        y_scale = binade(jnp.maximum(greatest - centre, centre - least))
+        return Units(origin, centre, y_scale, binade(heaviest))
 
     @property
     def level(self) -> Origin:

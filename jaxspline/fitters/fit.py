@@ -258,7 +258,7 @@ def _variance(fit: Fit, points: Points, deriv: int) -> tuple[Array, Array]:
     return fit.posterior.variance(fit.spline, fit.spline._offsets(points), deriv)
 
 
-@partial(compiled, brief_up_to=FEW_NUMBERS, static_argnames="deriv")
+@partial(compiled, brief_up_to=4 * FEW_NUMBERS, static_argnames="deriv")
 def _standard_error(fit: Fit, points: Points, deriv: int) -> Array:
     def one(fit: Fit, points: Points) -> Array:
         variance, x_unit = _variance(fit, points, deriv)
@@ -277,7 +277,7 @@ def _mean(fit: Fit, points: Points, deriv: Any) -> Array:
     return _on_scale_of_data(fit, fit.spline._values(points, deriv), deriv)
 
 
-@partial(compiled, brief_up_to=FEW_NUMBERS, static_argnames="deriv")
+@partial(compiled, brief_up_to=4 * FEW_NUMBERS, static_argnames="deriv")
 def _interval(fit: Fit, points: Points, deriv: Any, reach: float) -> tuple[Array, ...]:
     curve, error = fit.spline._values(points, deriv), _standard_error(fit, points, deriv)
     return tuple(_on_scale_of_data(fit, curve + side * error, deriv) for side in (-reach, reach))

@@ -67,7 +67,7 @@ def _search(method: Method, data: Data, smoothness: Smoothness) -> tuple[Array, 
     """The best log lam in the user's units, and whether the slope is zero there."""
     criterion, inputs = smoothness.rule, (method, data, smoothness)
 
-    def survey(
+    def profile(
         method: Method, solver: Any, log_unit: Array, say: Array, target: Array, _: Any
     ) -> Any:
         profiler, sizes = method.profiler(solver, criterion), solver.sizes
@@ -82,7 +82,7 @@ def _search(method: Method, data: Data, smoothness: Smoothness) -> tuple[Array, 
         )
         return counts, *ends, jnp.where(counts, say * scores, 0), room
 
-    counts, lo, hi, scores, room = _over_curves(survey, inputs, None)
+    counts, lo, hi, scores, room = _over_curves(profile, inputs, None)
     start, stop = (
         jnp.where(counts, lo, jnp.inf).min(initial=jnp.inf),
         jnp.where(counts, hi, -jnp.inf).max(initial=-jnp.inf),
@@ -102,9 +102,9 @@ def _search(method: Method, data: Data, smoothness: Smoothness) -> tuple[Array, 
     return log_lam, interior & jnp.isfinite(log_lam)
 
 
-def _on_grid(grid: Array, survey: tuple[Array, Array, Array]) -> Array:
+def _on_grid(grid: Array, profile: tuple[Array, Array, Array]) -> Array:
     """One curve's scores on the common grid. Beyond its own, the curve hardly changes."""
-    lo, hi, scores = survey
+    lo, hi, scores = profile
     place = jnp.clip(jnp.nan_to_num((grid - lo) / (hi - lo)), 0, 1) * (len(scores) - 1)
     below = jnp.minimum(place.astype(jnp.int32), len(scores) - 2)
     left, right = take(scores, below), take(scores, below + 1)

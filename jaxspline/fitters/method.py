@@ -83,11 +83,11 @@ class Method(Pytree):
         raise NotImplementedError
 
     def choose(
-        self, solver: OwnSolver, posed: Posed, smoothness: Smoothness, known: Array
+        self, solver: OwnSolver, posed: Posed, smoothness: Smoothness
     ) -> tuple[OwnSolver, Choice]:
         """Search for lam. The solver that is returned may be good at that lam only."""
         profiler = self.profiler(stop_gradient(solver), smoothness.rule)
-        choice = search.choose(smoothness.rule, profiler, known)
+        choice = search.choose(profiler, smoothness, posed.totals.units)
         return solver, smoothness.unless_held(choice, posed.log_unit)
 
     def finish(
@@ -112,7 +112,7 @@ class Method(Pytree):
                 solver, posed, smoothness, smoothness.given_to_solver(posed.log_unit)
             )
         known = smoothness.known(posed.totals.units)
-        solver, choice = self.choose(solver, posed, smoothness, stop_gradient(known))
+        solver, choice = self.choose(solver, posed, smoothness)
         log_lam = choice.with_derivatives(smoothness.rule, solver, known)
         status = first_fault(
             (posed.status != 0, posed.status), (~choice.converged, Status.NOT_CONVERGED)

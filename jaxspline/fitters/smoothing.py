@@ -24,7 +24,7 @@ from jaxspline.polynomial.pieces import evaluate
 from jaxspline.polynomial.spans import find_piece
 from jaxspline.selection.outcome import Outcome, Scores
 from jaxspline.selection.smoothness import Smoothness
-from jaxspline.solvers.kalman.profiles import Modes, Sweeping
+from jaxspline.solvers.kalman.profiles import Filtering, Modes
 from jaxspline.solvers.kalman.smoother import Sites, Smoother
 from jaxspline.solvers.summary import Profiler
 from jaxspline.support.arrays import nan_unless, stop_gradient_unless, take
@@ -118,8 +118,8 @@ class Smoothing(Method):
         return Smoother.of(gaps, sample.y, sample.weights, self.precision)
 
     def profiler(self, solver: Smoother, criterion: str) -> Profiler:
-        sweeping = Sweeping(solver, "reml" if criterion == "laplace" else criterion)
-        return self.modes.profiler(sweeping) if self.modes else sweeping
+        filtering = Filtering(solver, "reml" if criterion == "laplace" else criterion)
+        return self.modes.profiler(filtering) if self.modes else filtering
 
     def for_like_curves(
         self, sample: Sample, count: int, smoothness: Smoothness, *others: object
@@ -177,7 +177,7 @@ class Smoothing(Method):
 
 @exportable
 class ChainPosterior(NamedTuple):
-    """Enough to sweep again, which costs less than storing every message of every fit."""
+    """Enough to filter again, which costs less than storing every state of every fit."""
 
     weights: Array
     log_lam: Array

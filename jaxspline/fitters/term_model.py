@@ -1,7 +1,6 @@
 """The steps of a fit on one basis or on several: the engine of all but the smoothing spline."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Self
 
 import jax
@@ -121,13 +120,14 @@ class TermModel(Method):
         return solver.modes()
 
     def choose(
-        self, solver: TermSolver, posed: Posed, smoothness: Smoothness, known: Array
+        self, solver: TermSolver, posed: Posed, smoothness: Smoothness
     ) -> tuple[TermSolver, Choice]:
         modes, previous = None if self._lams else solver.modes(), smoothness.previous
         if modes:
-            choice = search.choose(smoothness.rule, modes, known)
+            choice = search.choose(modes, smoothness, posed.totals.units)
         else:
             start = None if previous is None else stop_gradient(previous[0] - posed.log_unit)
+            known = stop_gradient(smoothness.known(posed.totals.units))
             choice = newton.choose(smoothness.rule, solver.system, known, start)
         choice = smoothness.unless_held(choice, posed.log_unit)
         return solver.at(choice.log_lam, modes), choice
@@ -175,7 +175,8 @@ class TermModel(Method):
         """The last stage does not see the rows, so it is compiled once for any number of them."""
         if smoothness.rule == "loocv" or not self.is_linear:
             return None
-        fit = _conclude(self, *_reduce(self, data, smoothness), smoothness)
+        conclude = _conclude_at_given_lam if smoothness.given else _conclude_with_search
+        fit = conclude(self, *_reduce(self, data, smoothness), smoothness)
         # Without the rows that status is only a suspicion.
         return None if fetch(fit.code) == Status.SWINGS_TOO_WIDE else fit
 
@@ -216,7 +217,11 @@ def _reduce(model: TermModel, data: Data, smoothness: Smoothness) -> tuple[Trian
     return model.rows(posed.sample).reduce(), posed._replace(method=None, sample=None)  # type: ignore[arg-type]
 
 
-@partial(compiled, brief_up_to=4 * FEW_NUMBERS)  # the library's own routines take most of the time
 def _conclude(model: TermModel, triangle: Triangle, posed: Posed, smoothness: Smoothness) -> Fit:
     solver = model._solver(triangle, posed.totals.n)
     return model.result(model.conclude(solver, posed, widened(smoothness))[0])
+
+
+_conclude_at_given_lam = compiled(_conclude)
+# With a search, the decomposition takes most of the time, and optimising the rest gains little.
+_conclude_with_search = compiled(_conclude, brief_up_to=16 * FEW_NUMBERS)

@@ -60,8 +60,8 @@ class Ground(NamedTuple):
     def quantile_knots(self, count: Array, room: int) -> Array:
         fractions = jnp.arange(1, room + 1, dtype=count.dtype) / (count + 1)
         knots = jnp.interp(fractions, jnp.linspace(0, 1, BINS + 1, dtype=count.dtype), self.sites)
-        # No span is so narrow that a third derivative overflows.
-        return jnp.where(fractions < 1, 0.999 * knots + 0.001 * fractions, 1)
+        # Ties in x must not make knots coincide.
+        return jnp.where(fractions < 1, knots + 1e-12 * (fractions - knots), 1)
 
     def with_noise(self, variance: Array) -> "Ground":
         """With a prior that neighbouring coefficients differ by about the range of y."""

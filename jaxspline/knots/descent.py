@@ -71,16 +71,16 @@ def unknown(knots: Array, degree: int) -> Landscape:
     return Landscape(zeros[0] + jnp.inf, zeros, jnp.diag(zeros), zeros, estimate)
 
 
-def survey(curves: Curves, knots: Array, degree: int) -> Landscape:
+def landscape(curves: Curves, knots: Array, degree: int) -> Landscape:
     basis = unit_basis(knots, degree)
     if len(curves.x) == 1:
-        return _survey_one(basis, first_row(curves))
-    each: Any = jax.vmap(_survey_one, (None, 0))(basis, curves)
+        return _landscape_of_one(basis, first_row(curves))
+    each: Any = jax.vmap(_landscape_of_one, (None, 0))(basis, curves)
     totals = jax.tree.map(lambda part: part.sum(axis=0), each._replace(estimate=None))
     return totals._replace(estimate=first_row(each.estimate))
 
 
-def _survey_one(basis: Basis, curve: Curves) -> Landscape:
+def _landscape_of_one(basis: Basis, curve: Curves) -> Landscape:
     spans, observed = curve.rows(basis)
     live, triangles = spans.lookup, spans.by_piece(observed)
     at_data, indices, size = partial(on_functions, triangles), live.indices, basis.size
@@ -153,7 +153,7 @@ def descend(
     in_use = jnp.arange(start.size, dtype=count.dtype) < count
 
     def step(state: _Progress) -> _Progress:
-        there = survey(curves, state.trial, degree)
+        there = landscape(curves, state.trial, degree)
         better = there.rss < state.here.rss
         settled = better & (there.rss > (1 - tolerance) * state.here.rss) & (state.damping < 1)
         knots, here = jax.tree.map(

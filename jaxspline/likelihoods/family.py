@@ -81,7 +81,9 @@ class Family(Objective):
         least = stop_gradient(tiny**0.5 * abs(residual) + tiny**1.5 * cases.largest(variance))
         variance = jnp.where(variance > least, variance, least)
         step = safe_divide(residual, variance)
-        return WorkingData(point.fitted + step, cases.weights * variance, jnp.sqrt(point.scale))
+        return WorkingData(
+            point.fitted + step, cases.weights * variance, jnp.ones_like(point.scale), point.scale
+        )
 
     def update(
         self, cases: Cases, point: Iterate, highest: Array, found: Regression
@@ -95,7 +97,10 @@ class Family(Objective):
         # Next to a line the ratio is rounding error, and lam hardly matters.
         bent = found.penalized_df > EPSILON**0.4
         scale = 1 - found.drift(bend) / jnp.where(bent, found.penalized_df, 1)
-        scale = jnp.where(bent, jnp.clip(scale, 0.1, 10), stop_gradient(point.scale))
+        # Far from the fixed point the drift means little, and must not throw lam far.
+        before = stop_gradient(point.scale)
+        scale = jnp.clip(scale, jnp.maximum(before / 1.5, 0.1), jnp.minimum(before * 1.5, 10))
+        scale = jnp.where(bent, scale, before)
         # Where the mean has all but reached a bound, the curve may go on falling for ever.
         matters = jnp.minimum(1e3 * variance / cases.mean(variance), 1)
         change = cases.largest(reach * matters)

@@ -51,6 +51,8 @@ class WorkingData(NamedTuple):
     weights: Array
     # The noise at unit weight, if it is known. With several lam, one for each.
     sigma: Array | None = None
+    # A factor on its variance that holds only near the present lam.
+    correction: Array | None = None
 
 
 class Regression(NamedTuple):

@@ -101,7 +101,7 @@ class Quantile(Tilted):
         self, cases: Cases, point: Iterate, memory: Memory, last: Outcome, plain: Scores
     ) -> Scores:
         """As for a least-squares fit that is as precise."""
-        _, weights, sigma = self.working(cases, point, memory)
+        _, weights, sigma, _ = self.working(cases, point, memory)
         assert sigma is not None
         density, undefined = weights.sum() / cases.weights.sum(), jnp.full_like(cases.n, jnp.nan)
         noise, weight_scale = sigma / jnp.sqrt(density), plain.weight_scale / density
@@ -180,6 +180,8 @@ class ExactQuantile(Objective):
         lowest = EPSILON**0.5 / crowd * 1.15 ** jnp.maximum(steps - 40, 0)
         lowest = self._force * jnp.minimum(lowest, EPSILON**0.38)
         moved = cases.largest((found.fitted - point.fitted) / (unit + abs(found.fitted - start)))
+        # Where the minimum is not unique, as for an even number of ties, the curve may creep.
+        moved /= 1.15 ** jnp.maximum(steps - 60, 0)
         # Points on the curve may trade slope for ever, but none may be cut short.
         unrest = jnp.maximum(gap - 2 * lowest, 0) + cases.mean((1 - gain) * abs(change)) * crowd
         memory = memory._replace(

@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import stop_gradient
 
-from jaxspline.bases.basis import Basis, Live
+from jaxspline.bases.basis import Basis
 from jaxspline.bases.recursion import cox_de_boor, power_coefficients
+from jaxspline.bases.tables import Live
 from jaxspline.polynomial import powers
 from jaxspline.polynomial.spans import Frame, coordinate, find_piece, wrap
 from jaxspline.support.arrays import einsum, exceeds, matmul, stored, take

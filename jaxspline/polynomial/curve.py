@@ -1,12 +1,13 @@
 """What every curve can do, written once on its polynomial pieces."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, singledispatch
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 
 from jaxspline.data.arrays import ArrayLike, Host, Values, cast, precision, read
 from jaxspline.data.lengths import at_round_length
@@ -15,9 +16,10 @@ from jaxspline.polynomial import pieces as calculus
 from jaxspline.polynomial import powers, roots
 from jaxspline.polynomial.pieces import Pieces
 from jaxspline.polynomial.scipy_format import to_ppoly
-from jaxspline.polynomial.spans import Frame, in_order, read_knots
+from jaxspline.polynomial.spans import Frame, in_order, inwards, read_knots
 from jaxspline.support.arrays import (
     common_precision,
+    epsilon,
     nan_unless,
     out_of_reach,
     stop_gradient_unless,
@@ -60,7 +62,7 @@ class Curve(Batched):
 
     def _at(self, x: Array, deriv: int) -> Array:
         """One curve, or a derivative, at these offsets and without its level."""
-        return calculus.evaluate(self._pieces(), x, deriv)
+        raise NotImplementedError
 
     def _map(self, function: Callable[..., Any], *arguments: tuple[Any, Shape]) -> Any:
         """`function(curve, *arguments)` for each curve of the batch."""
@@ -163,12 +165,13 @@ class Curve(Batched):
         It is this same curve whenever the basis can hold it. Where the curve is undefined
         nothing is fitted, and coefficients that matter only there are zero.
         """
-        if not hasattr(basis, "_nearest_to"):
-            raise TypeError(
-                f"basis must be a basis such as js.BSplineBasis(knots), found {basis!r}."
-            )
-        batch_shape(curves=self.batch_shape, basis=basis.batch_shape)
-        return basis._nearest_to(self)
+        return projection(basis, self)
+
+
+@singledispatch
+def projection(basis: object, curve: Curve) -> Curve:
+    """Bases are built on curves, so bases/projection.py supplies the case of a basis."""
+    raise TypeError(f"basis must be a basis such as js.BSplineBasis(knots), found {basis!r}.")
 
 
 def _room(size: int | None) -> int | None:
@@ -247,6 +250,20 @@ class PiecewisePolynomial(Curve):
 
     def _pieces(self) -> Pieces:
         return self.pieces.expanded()
+
+    def _at(self, x: Array, deriv: int) -> Array:
+        """After a stray x, the last span's terms cancel at its end. The tail then has the value."""
+        pieces = self._pieces()
+        knots, (anchor, scale), coef, _ = stop_gradient(pieces)
+        if not deriv and pieces.drift is None:
+            last = (knots < knots[-1]).sum()
+            t, terms = (knots[-1] - anchor[last]) / scale[last], coef[last]
+            size, tail = powers.horner(abs(terms), abs(t)), coef[-1, 0]
+            agree = abs(powers.horner(terms, t) - tail) < 16 * epsilon(tail) * size
+            cancels = agree & (size > 256 * (abs(terms[0]) + abs(tail))) & (anchor[-1] == knots[-1])
+            moves = cancels & (knots == knots[-1])
+            pieces = pieces._replace(knots=jnp.where(moves, inwards(knots), knots))
+        return calculus.evaluate(pieces, x, deriv)
 
     def _on_rounded_knots(self, precision: str) -> "PiecewisePolynomial":
         """The same polynomials, expanded about the knots that this precision can hold."""

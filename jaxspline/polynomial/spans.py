@@ -81,10 +81,19 @@ def wrap(knots: Array, x: Array) -> Array:
     return with_value(jnp.clip(wrapped, knots[0], knots[-1]), wrapped)  # despite rounding
 
 
+def inwards(knots: Array) -> Array:
+    """End knots moved in by the least step, which leaves the ends themselves in the tails."""
+    tiny = jnp.finfo(knots.dtype).tiny
+    up = jnp.maximum(jnp.nextafter(knots, jnp.inf), knots + tiny)
+    return jnp.where(
+        knots == knots[0], up, jnp.minimum(jnp.nextafter(knots, -jnp.inf), knots - 2 * tiny)
+    )
+
+
 def local_frame(knots: Array, degree: int) -> Frame:
     """Coordinates that run from -1 to 1 over each span and start from 0 at each tail.
 
-    Those of a wide span start at its point nearest to zero. There x has the most digits, and an
+    Those of a wide span start at its end next to the narrow ones. The data are there, and an
     expansion about the far centre would cancel.
     """
     half, whole = jnp.diff(knots) / 2, knots[-1:] - knots[:1]
@@ -96,11 +105,13 @@ def local_frame(knots: Array, degree: int) -> Frame:
 
 
 def wide_spans(knots: Array, degree: int) -> tuple[Array, Array]:
-    """Each span's point nearest to zero, and whether the span reaches far out from there.
+    """Each span's end next to the narrow spans, and whether the span reaches far out from there.
 
     A stray x makes such a span. Past degree 5, powers about an end lose more than they gain.
     """
     widths = jnp.diff(knots)
-    nearest = jnp.clip(0, knots[:-1], knots[1:])
-    narrowest = jnp.where(widths > 0, widths, jnp.inf).min()
-    return nearest, (widths > jnp.maximum(32 * narrowest, 4 * abs(nearest))) & (degree <= 5)
+    narrow = widths <= 32 * jnp.where(widths > 0, widths, jnp.inf).min()
+    # Of several clusters, the one nearest to zero has the most digits to lose.
+    bulk = take(knots, jnp.where(narrow & (widths > 0), abs(knots[:-1]), jnp.inf).argmin())
+    nearest = jnp.clip(bulk, knots[:-1], knots[1:])
+    return nearest, ~narrow & (widths > 4 * abs(nearest - bulk)) & (degree <= 5)

@@ -52,13 +52,13 @@ def _df_margins(summary: Summary, sizes: Sizes, target: Array) -> list[Array]:
     return [*wanted, summary.df - sizes.null_dimension, below_most]
 
 
-def scores_on_grid(criterion: str, profiler: Profiler, survey: Profile, known: Array) -> Array:
-    """The score to minimise, on the survey's grid.
+def scores_on_grid(criterion: str, profiler: Profiler, profile: Profile, known: Array) -> Array:
+    """The score to minimise, on the profile's grid.
 
     Args:
         known: the df that "df" is to reach, or the variance for "laplace".
     """
-    grid, summary = survey
+    grid, summary = profile
     if criterion == "loocv":  # each lam is a pass over the data, so they go in turn
         return lax.map(partial(_log_loocv, profiler), grid)
     if criterion == "df":  # the score whose slope is the shortfall

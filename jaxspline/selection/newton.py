@@ -44,7 +44,7 @@ def _range(system: System) -> tuple[Array, Array, Array]:
     """
     weight, stiffness = (system.design**2).sum(axis=0)[None, :], system.stiffness
     smoothest = jnp.log(safe_divide(weight, stiffness).sum(axis=1))
-    lo = system.log_floor - 0.2 * math.log(EPSILON)
+    lo = jnp.maximum(system.log_floor - 0.2 * math.log(EPSILON), system.log_least)
     hi = jnp.maximum(smoothest, lo) - 0.55 * math.log(EPSILON)
     modes = (stiffness > 0).sum(axis=1, dtype=float)
     affordable = system.sizes.n / (4 * len(lo))

@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.lax import stop_gradient
 
+from jaxspline.data.sample import Units
 from jaxspline.selection import criteria
 from jaxspline.selection.choice import Choice, slope_of
+from jaxspline.selection.smoothness import Smoothness
 from jaxspline.solvers.summary import Profiler
 from jaxspline.support.arrays import epsilon, safe_divide
 from jaxspline.support.devices import varying_like
@@ -20,10 +23,12 @@ DF_REACH = 30.0
 SLOPES = {"reml": 0.4, "laplace": 0.4, "gcv": 0.8}
 
 
-def choose(criterion: str, profiler: Profiler, known: Array) -> Choice:
-    """The best log lam. The arguments must be constants to derivatives."""
+def choose(profiler: Profiler, smoothness: Smoothness, units: Units) -> Choice:
+    """The best log lam. The profiler must be a constant to derivatives."""
+    criterion, (smoothness, units) = smoothness.rule, stop_gradient((smoothness, units))
+    known, everywhere = smoothness.known(units), smoothness.known(units, corrected=False)
     sizes, profile = profiler.sizes, profiler.on_grid()
-    scores = criteria.scores_on_grid(criterion, profiler, profile, known)
+    scores = criteria.scores_on_grid(criterion, profiler, profile, everywhere)
     slope = partial(slope_of, criterion, inputs=(profiler, known))
     log_lam, interior = minimise(criterion, profile.log_lam, scores, slope, profiler.tolerance)
     line = sizes.rank <= sizes.null_dimension

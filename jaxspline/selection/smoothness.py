@@ -29,6 +29,8 @@ class Smoothness(Pytree):
     # In an IRLS step: the last step's log lam, and whether it is to stay.
     previous: tuple[Array, Array] | None = None
 
+    # For "laplace": a factor on the variance that holds only near the present lam.
+    correction: Array | None = None
     # Whether the value's last axis runs over the lams of one model.
     several: bool = static(default=False)
 
@@ -72,17 +74,25 @@ class Smoothness(Pytree):
             return self
         return Smoothness("log_lam", self.given_log_lam() + log_factor)
 
-    def in_step(self, sigma: Array | None, log_lam: Array, stays: Array) -> "Smoothness":
+    def in_step(
+        self, sigma: Array | None, correction: Array | None, log_lam: Array, stays: Array
+    ) -> "Smoothness":
+        """For an IRLS step, whose working data may have a known noise."""
         if self.given:
             return self
         if self.rule == "reml" and sigma is not None:
-            return Smoothness("laplace", sigma, previous=(log_lam, stays))
+            return Smoothness("laplace", sigma, previous=(log_lam, stays), correction=correction)
         return self._replace(previous=(log_lam, stays))
 
-    def known(self, units: Units) -> Array:
+    def known(self, units: Units, *, corrected: bool = True) -> Array:
         """What the criterion is told, in the solver's units."""
         if self.rule == "laplace":
-            return (self.value / (units.y_scale * jnp.sqrt(units.weight_scale))) ** 2
+            variance = (self.value / (units.y_scale * jnp.sqrt(units.weight_scale))) ** 2
+            return (
+                variance * self.correction
+                if corrected and self.correction is not None
+                else variance
+            )
         return jnp.where(jnp.isfinite(self.value), self.value, 0)
 
     def unless_held(self, choice: Choice, log_unit: Array) -> Choice:

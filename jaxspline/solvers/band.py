@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxspline.bases.basis import Lookup
+from jaxspline.bases.tables import Lookup
 from jaxspline.support import dense
 from jaxspline.support.arrays import epsilon, safe_divide, safe_sqrt, stored, take
 from jaxspline.support.loops import tight_scan

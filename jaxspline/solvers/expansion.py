@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspline.solvers.penalized import System, factorise
+from jaxspline.solvers.penalized import System
 from jaxspline.solvers.summary import Summary
+from jaxspline.support import dense
 from jaxspline.support.arrays import matmul, safe_divide
 
 
@@ -27,15 +28,19 @@ class Expansion(NamedTuple):
 
     @staticmethod
     def of(system: System, log_lam: Array) -> "Expansion":
-        lams, sizes = system.lams(log_lam), system.sizes
-        factors = factorise(system, lams)
-        each = lams[:, None] * system.stiffness
+        """A search needs fewer digits than `factorise` gives, and R alone takes half as long."""
+        each, sizes = system.lams(log_lam)[:, None] * system.stiffness, system.sizes
         penalty = each.sum(axis=0)
         roots = jnp.sqrt(penalty)
-        scaled, bends = roots[:, None] * factors.whitener, roots * factors.unknowns
+        top = jnp.pad(jnp.diag(jnp.where(system.aliased, 1, roots)), ((0, 0), (0, 1)))
+        triangle = dense.upper_triangle(jnp.r_[top, jnp.c_[system.design, system.response]])
+        scaled = roots[:, None] * dense.invert_triangle(triangle[:-1, :-1])
+        bends = matmul(scaled, triangle[:-1, -1])
+        pivots = abs(jnp.diagonal(triangle)[:-1]) / jnp.where(penalty > 0, roots, 1)
+        rss = system.unexplained + jnp.maximum(triangle[-1, -1] ** 2 - (bends**2).sum(), 0)
         smoother = jnp.diag((penalty > 0).astype(float)) - matmul(scaled, scaled.T)
         df = jnp.minimum(sizes.null_dimension + jnp.trace(smoother), sizes.rank)
-        centre = Summary(factors.rss, (bends**2).sum(), df, sizes.n - df, factors.log_det)
+        centre = Summary(rss, (bends**2).sum(), df, sizes.n - df, 2 * jnp.log(pivots).sum())
         return Expansion(centre, safe_divide(each, penalty[None, :]), smoother, bends)
 
     @property

@@ -13,9 +13,10 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxspline.solvers.summary import Sizes, Summary
+from jaxspline.solvers.summary import Sizes, Summary, noise_floor
 from jaxspline.solvers.triangle import Triangle
 from jaxspline.support import dense
 from jaxspline.support.arrays import log_geometric_mean, matmul, safe_divide, take
@@ -60,15 +61,14 @@ class System(NamedTuple):
     # A lam that stands for zero, and one at which derivatives are safe from rounding error.
     log_floor: Array
     log_steady: Array
+    # The least lam that a search may choose. Below it the result could not hold the curve's swings.
+    log_least: Array
 
     @staticmethod
     def of(
-        triangle: Triangle, terms: Terms, n: Array, noise_floor: float, aliased: Array | None = None
+        triangle: Triangle, terms: Terms, n: Array, precision: str, aliased: Array | None = None
     ) -> "System":
-        """Change to the terms' unknowns, and find which are aliased unless that is given.
-
-        A residual as small as the noise floor may be rounding error.
-        """
+        """Change to the terms' unknowns, and find which are aliased unless that is given."""
         factor, columns, free = triangle.factor, terms.columns(), terms.free()
         noise = triangle.resolution * (matmul(abs(factor), abs(columns[:, free])) ** 2).sum(axis=0)
         noise = noise if aliased is None else jnp.where(aliased[free], jnp.inf, 0)
@@ -88,7 +88,7 @@ class System(NamedTuple):
             steady = jnp.where(triangle.rank < len(columns), jnp.maximum(steady, floor), floor)
         count = aliased.sum(dtype=float)
         rank = jnp.minimum(triangle.rank, len(columns) - count)
-        rounding = rank * jnp.exp(log_weight) * noise_floor**2
+        rounding = rank * jnp.exp(log_weight) * noise_floor(precision) ** 2
         return System(
             design=matmul(factor, columns),
             response=triangle.response,
@@ -102,6 +102,7 @@ class System(NamedTuple):
             log_balance=log_balance,
             log_floor=floor,
             log_steady=steady,
+            log_least=jnp.maximum(floor, log_roughest + 1.25 * math.log(np.finfo(precision).eps)),
         )
 
     def lams(self, log_lam: Array) -> Array:

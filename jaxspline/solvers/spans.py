@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import stop_gradient
 
-from jaxspline.bases.basis import Lookup
+from jaxspline.bases.tables import Lookup
 from jaxspline.data.sample import Response
 from jaxspline.polynomial.powers import horner_by_piece
 from jaxspline.polynomial.spans import Frame, coordinate, find_piece_compactly, wrap

@@ -59,7 +59,7 @@ class Spectrum(NamedTuple):
         """Curves that share their modes share all but one matrix product."""
         penalty, total = jax.vmap(self.weights)(grid)
         kept, shrunk, power = self.data[None] / total, penalty / total, self.response**2
-        # A survey needs few digits, and XLA's float64 logarithm would take most of its time.
+        # A profile needs few digits, and XLA's float64 logarithm would take most of its time.
         log_halves = self.log_reference + jnp.log(self._stretch())
         log_det = jax.nn.softplus((log_halves[None, :] - grid[:, None]).astype(jnp.float32))
         summary = jax.vmap(self.summary)(grid)._replace(

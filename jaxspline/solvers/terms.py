@@ -13,7 +13,7 @@ from jaxspline.solvers.derivatives import nearby
 from jaxspline.solvers.penalized import Factors, Solution, System, factorise, solution
 from jaxspline.solvers.spans import Folds, Spans
 from jaxspline.solvers.spectral import Decomposition
-from jaxspline.solvers.summary import Profile, Sizes, Summary, noise_floor
+from jaxspline.solvers.summary import Profile, Sizes, Summary
 from jaxspline.solvers.triangle import Design, Moments, Triangle
 from jaxspline.support.arrays import only_if, variation, with_derivatives
 from jaxspline.support.float64 import EPSILON
@@ -73,7 +73,7 @@ class TermSolver(NamedTuple):
     def of(
         triangle: Triangle, terms: Terms, n: Array, precision: str, aliased: Array | None = None
     ) -> "TermSolver":
-        system = System.of(triangle, stop_gradient(terms), n, noise_floor(precision), aliased)
+        system = System.of(triangle, stop_gradient(terms), n, precision, aliased)
         return TermSolver(system, triangle, jnp.asarray(terms.owners()))
 
     def on_rows(self, rows: Rows, terms: Terms) -> Self:
@@ -138,7 +138,7 @@ class Modes(NamedTuple):
 
     def on_grid(self) -> Profile:
         spectrum = self.decomposition.spectrum
-        return spectrum.on_grid(spectrum.grid(self.system.log_floor[0]))
+        return spectrum.on_grid(spectrum.grid(self.system.log_least[0]))
 
 
 def _leave_one_out(rows: Rows, coef: Array, covariance_root: Array) -> Array:

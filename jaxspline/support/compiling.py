@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 # A pass over this many numbers takes less time, even unoptimised, than the call that starts it.
-FEW_NUMBERS = 4000
+FEW_NUMBERS = 1000
 
 
 def sends_constants(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

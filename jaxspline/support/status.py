@@ -90,12 +90,12 @@ _MESSAGES = {
     ),
     Status.TOO_FEW_X: "x has fewer distinct values than the penalty leaves functions free.",
     Status.NOT_CONVERGED: (
-        "the fit did not converge. Try another lam, or float64. With a family the usual cause is "
+        "the fit did not converge. Try another lam. With a family the usual cause is "
         "separation: the curve can part the zeros from the rest, and so grows without bound."
     ),
     Status.BAD_COUNTS: (
-        'y is out of range. With family="poisson" it must not be negative, and with '
-        'family="binomial" it must lie from 0 to trials, which is 1 by default.'
+        'y is out of range. With a family it must not be negative, and with family="binomial" '
+        "it must lie from 0 to trials, which is 1 by default."
     ),
     Status.NO_EVENTS: (
         "all counts are zero, or all trials have the same outcome, so the curve is infinite. "

@@ -21,6 +21,8 @@ from jaxspline.support.compiling import compiled
 from jaxspline.support.groups import map_in_groups
 
 DEFAULT_KNOTS = 38
+# An x is a stray if it lies this many times as far beyond the outer deciles as they do apart.
+_STRAY = 10
 
 
 class Placement(NamedTuple):
@@ -75,10 +77,15 @@ def _among(x: Any, used: Any, placement: Placement, xp: Any) -> Any:
         knots = _among(x, used[first], placement, np)
         return np.broadcast_to(knots, used.shape[:-1] + knots.shape)
     x, (count, even) = xp.where(used, xp.broadcast_to(x, used.shape), np.nan), placement
-    knots = (placing.host_quantiles if xp is np else placing.quantiles)(x, 2 if even else count)
-    if not even:
-        return knots
-    return placing.spread(knots[..., 0], knots[..., 1], xp.linspace(0, 1, count, dtype=x.dtype), xp)
+    quantiles = placing.host_quantiles if xp is np else placing.quantiles
+    if not even or count == 2:
+        return quantiles(x, count)
+    # Even knots cover the bulk of x, and the end spans reach out to any strays.
+    lo, low, *_, high, hi = xp.moveaxis(quantiles(x, 11)[..., None], -2, 0)
+    reach = _STRAY * (high - low)
+    ends = quantiles(xp.where((x >= low - reach) & (x <= high + reach), x, np.nan), 2)
+    knots = placing.spread(ends[..., 0], ends[..., 1], xp.linspace(0, 1, count, dtype=x.dtype), xp)
+    return xp.concatenate([lo, knots[..., 1:-1], hi], axis=-1)
 
 
 @partial(compiled, static_argnums=(3, 4))

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxspline.bases.basis import Basis, Lookup
+from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import Penalty
+from jaxspline.bases.tables import Lookup
 from jaxspline.support import dense
 from jaxspline.support.arrays import log_geometric_mean, matmul, variation
 from jaxspline.support.compiling import compiled

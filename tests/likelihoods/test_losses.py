@@ -128,12 +128,12 @@ def test_gradients(loss, float64):
 
 def test_a_batch_of_baselines_is_each_one_by_asymmetric_least_squares(pick):
     x = np.sort(X)
-    y = np.sin(3 * x) + np.random.default_rng(0).exponential(size=(140, 400)) ** 3
+    y = np.sin(3 * x) + np.random.default_rng(0).exponential(size=(700, 400)) ** 3
     y[:, 5] = np.nan
     design, used = scipy_basis(KNOTS), np.arange(400) != 5
     for lam in (0.01, 1e18):  # the band solver, and beyond it
         fits = js.penalized_spline(x, y, BASIS, lam=lam, weights=W, loss=js.Asymmetric(0.02))
-        for row in (0, 139):
+        for row in (0, 699):
             fit = jax.tree.map(lambda leaf, row=row: np.asarray(leaf)[row], fits)
             weights = (W * np.where(y[row] > np.asarray(fits(x))[row], 0.02, 0.98))[used]
             close(fit.weights[used], weights, 1e-6)

@@ -1,7 +1,8 @@
-"""What a whole block of observations does to a message, so that blocks can be swept in parallel.
+"""The elements of a parallel-scan Kalman filter (Särkkä and García-Fernández 2021).
 
+An element says what a whole block of observations does to any information that enters it.
 Given the value and slope at a block's start, those at its end are Gaussian, and their means are
-affine in the start's. Like a message this is kept factored, so that variances only ever add.
+affine in the start's. It too is kept factored, so that variances only ever add.
 """
 
 from functools import partial
@@ -14,12 +15,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxspline.solvers.kalman import information
-from jaxspline.solvers.kalman.information import Message, reciprocal, shares
+from jaxspline.solvers.kalman.information import Information, reciprocal, shares
 
 
-class Transfer(NamedTuple):
+class Element(NamedTuple):
     # The cost of the block's observations, as a function of f and s at its start.
-    cost: Message
+    cost: Information
     # At the end, `f + lever * s` and `s` are independent. Their means act on the start's (f, s, 1).
     lever: Array
     mean: Array
@@ -28,11 +29,11 @@ class Transfer(NamedTuple):
     slope_variance: Array
 
 
-def of_site(y: Array, noise: Array, gap: Array, diffusion: Array) -> Transfer:
+def of_site(y: Array, noise: Array, gap: Array, diffusion: Array) -> Element:
     """One observation, and the gap after it."""
     zero, bend = jnp.zeros_like(gap), diffusion * gap
-    return Transfer(
-        Message(noise, zero, y, zero, zero),
+    return Element(
+        Information(noise, zero, y, zero, zero),
         lever=-gap / 2,
         mean=jnp.stack([zero + 1, gap / 2, zero]),
         variance=bend * gap * gap / 12,
@@ -45,7 +46,7 @@ def _constant(value: Array) -> Array:
     return jnp.pad(value[None], (2, 0))
 
 
-def _with_row(cost: Message, row: Array, noise: Array) -> Message:
+def _with_row(cost: Information, row: Array, noise: Array) -> Information:
     """Add `(row @ (f, s, 1))**2 / noise`."""
     on_value, on_slope, offset = row
     spread = cost.variance * on_value * on_value
@@ -58,7 +59,7 @@ def _with_row(cost: Message, row: Array, noise: Array) -> Message:
         jnp.where(large, 0, cost.variance) * weight,
     )
     arm = on_slope - on_value * cost.lever
-    return Message(
+    return Information(
         ratio * noise,
         kept * cost.lever + (ratio * on_value) * on_slope,
         kept * cost.mean - (ratio * on_value) * offset,
@@ -67,15 +68,15 @@ def _with_row(cost: Message, row: Array, noise: Array) -> Message:
     )
 
 
-def _with_level(block: Transfer, beyond: Message) -> Transfer:
-    """With what a message at the block's end says of `f + lever * s`."""
+def _with_level(block: Element, beyond: Information) -> Element:
+    """With what the information at the block's end says of `f + lever * s`."""
     present = information.informative(reciprocal(beyond.variance))
     y, lever, noise = beyond.mean, beyond.lever, jnp.where(present, beyond.variance, 1)
     _, gain, kept = shares(block.variance, noise)
     arm, miss, alone = block.lever - lever, block.mean - _constant(y), block.variance + noise
     through_slope = arm * block.slope_variance * arm
     weight, slope_kept, _ = shares(alone, through_slope)
-    seen = Transfer(
+    seen = Element(
         _with_row(block.cost, miss - arm * block.slope, alone + through_slope),
         lever=kept * block.lever + gain * lever,
         mean=kept * block.mean + gain * _constant(y),
@@ -86,7 +87,7 @@ def _with_level(block: Transfer, beyond: Message) -> Transfer:
     return jax.tree.map(partial(jnp.where, present), seen, block)
 
 
-def _with_slope(block: Transfer, beyond: Message) -> Transfer:
+def _with_slope(block: Element, beyond: Information) -> Element:
     """With what it says of s."""
     known = information.informative(beyond.precision)
     noise, slope = reciprocal(jnp.where(known, beyond.precision, 1)), _constant(beyond.slope)
@@ -99,7 +100,7 @@ def _with_slope(block: Transfer, beyond: Message) -> Transfer:
     return jax.tree.map(partial(jnp.where, known), seen, block)
 
 
-def _carried(block: Transfer, onward: Transfer) -> Transfer:
+def _carried(block: Element, onward: Element) -> Element:
     """On to the end of another block, whose cost has been counted."""
 
     def on_factors(row: Array) -> tuple[Array, Array, Array]:
@@ -116,26 +117,26 @@ def _carried(block: Transfer, onward: Transfer) -> Transfer:
     shift = covariance(on_factors(onward.mean), slope) * information.slope_variance(slope_variance)
     level = on_factors(onward.mean - shift * onward.slope)
     variance = onward.variance + covariance(level, level) + shift * onward.slope_variance * shift
-    return Transfer(
+    return Element(
         block.cost, onward.lever - shift, mean(level), variance, mean(slope), slope_variance
     )
 
 
 @jax.jit
 @jax.vmap
-def _chained(block: Transfer, onward: Transfer) -> Transfer:
+def _chained(block: Element, onward: Element) -> Element:
     return _carried(_with_slope(_with_level(block, onward.cost), onward.cost), onward)
 
 
-def costs_beyond(sites: Transfer) -> Message:
+def costs_beyond(sites: Element) -> Information:
     """For each block of sites, the cost of all later blocks. The shape is (sites, blocks)."""
     first, rest = (jax.tree.map(itemgetter(rows), sites) for rows in (0, slice(1, None)))
     count = len(first.lever)
 
-    def extend(blocks: Transfer, site: Transfer) -> tuple[Transfer, None]:
+    def extend(blocks: Element, site: Element) -> tuple[Element, None]:
         return _chained(blocks, site), None
 
-    def double(runs: Transfer, reach: Array) -> tuple[Transfer, None]:
+    def double(runs: Element, reach: Array) -> tuple[Element, None]:
         """From runs of `reach` blocks, one from each block on, to runs of twice that."""
         longer = _chained(runs, jax.tree.map(lambda leaf: jnp.roll(leaf, -reach, axis=0), runs))
         within = jnp.arange(count, dtype=reach.dtype) + reach < count

@@ -1,7 +1,7 @@
-"""Sweeps of messages along sorted observations, in O(n) time.
+"""The two-filter Kalman smoother (Fraser and Potter 1969): a filter from each end, in O(n) time.
 
-A long chain is cut into blocks. A CPU sweeps them in turn. A GPU sweeps them side by side, once
-transfers have found the message that enters each.
+Long data are cut into blocks. A CPU filters them in turn. A GPU filters them side by side, once
+a parallel scan has found the information that enters each.
 """
 
 import math
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxspline.solvers.kalman import elements, information
-from jaxspline.solvers.kalman.information import Message, advance, nothing, observe
+from jaxspline.solvers.kalman.information import Information, nothing, predict, update
 from jaxspline.support.batching import first_row
 from jaxspline.support.devices import varying_like
 from jaxspline.support.loops import tight_scan
@@ -54,34 +54,34 @@ class Chain(NamedTuple):
         return Chain(*(jnp.pad(part, (0, -part.size % count)).reshape(count, -1) for part in self))
 
 
-class Passage(NamedTuple):
-    """What a sweep from the left finds."""
+class Filtered(NamedTuple):
+    """What a pass from the left finds."""
 
-    last: Message
+    last: Information
     # The least total cost.
     cost: Array
     # Of the determinant of the covariance.
     log_growth: Array
 
-    def over_blocks(self) -> "Passage":
+    def over_blocks(self) -> "Filtered":
         last = jax.tree.map(lambda leaf: leaf[-1], self.last)
-        return Passage(last, self.cost.sum(), self.log_growth.sum())
+        return Filtered(last, self.cost.sum(), self.log_growth.sum())
 
 
-def _forward(store: bool, scales: Scales, start: Message, chain: Chain) -> tuple[Passage, Any]:
-    """Also, if it is to be stored, each site's message from the sites before it."""
+def _forward(store: bool, scales: Scales, start: Information, chain: Chain) -> tuple[Filtered, Any]:
+    """Also, if it is to be stored, each site's information from the sites before it."""
     zero = jnp.zeros_like(scales.noise)
 
     def step(state: Any, site: Chain) -> tuple[Any, Any]:
         before, cost, excess, logs = state
-        seen, added = observe(before, site.y, scales.noise_at(site.weights))
-        moved, fraction = advance(seen, site.gaps, scales.diffusion)
+        seen, added = update(before, site.y, scales.noise_at(site.weights))
+        moved, fraction = predict(seen, site.gaps, scales.diffusion)
         return (moved, cost + added, *_grow(excess, logs, fraction)), before if store else None
 
     (last, cost, excess, logs), lefts = tight_scan(
         step, (start, zero, zero, zero), chain, fused=not store
     )
-    return Passage(last, cost, jnp.log1p(excess) + logs), lefts
+    return Filtered(last, cost, jnp.log1p(excess) + logs), lefts
 
 
 def _grow(excess: Array, logs: Array, fraction: Array) -> tuple[Array, Array]:
@@ -93,16 +93,16 @@ def _grow(excess: Array, logs: Array, fraction: Array) -> tuple[Array, Array]:
 
 
 def _backward(
-    meet: Meet, scales: Scales, start: Message, lefts: Message, chain: Chain
-) -> tuple[Message, tuple[Any, Any]]:
-    """The last message, in which x runs along the sweep, and the rows and sums of `meet`."""
+    meet: Meet, scales: Scales, start: Information, lefts: Information, chain: Chain
+) -> tuple[Information, tuple[Any, Any]]:
+    """The last state, in which x runs along the filter, and the rows and sums of `meet`."""
     meet = jax.jit(meet)  # so that it is traced once
 
-    def step(state: Any, item: tuple[Message, Chain]) -> tuple[Any, Any]:
+    def step(state: Any, item: tuple[Information, Chain]) -> tuple[Any, Any]:
         (beyond, sums), (before, site) = state, item
-        after = advance(beyond, site.gaps, scales.diffusion)[0]
+        after = predict(beyond, site.gaps, scales.diffusion)[0]
         row, terms = meet(scales, before, after.mirrored(), site)
-        seen = observe(after, site.y, scales.noise_at(site.weights))[0]
+        seen = update(after, site.y, scales.noise_at(site.weights))[0]
         return (seen, jax.tree.map(jnp.add, sums, terms)), row
 
     terms = jax.eval_shape(meet, scales, start, start, first_row(chain))[1]
@@ -111,8 +111,8 @@ def _backward(
     return last, (rows, sums)
 
 
-def _forward_in_turn(store: bool, scales: Scales, blocks: Chain) -> tuple[Passage, Any]:
-    def step(start: Message, block: Chain) -> tuple[Message, Any]:
+def _forward_in_turn(store: bool, scales: Scales, blocks: Chain) -> tuple[Filtered, Any]:
+    def step(start: Information, block: Chain) -> tuple[Information, Any]:
         found, lefts = _forward(store, scales, start, block)
         return found.last, (found, lefts)
 
@@ -122,24 +122,24 @@ def _forward_in_turn(store: bool, scales: Scales, blocks: Chain) -> tuple[Passag
 
 
 @jax.jit
-def _entering_from_right(scales: Scales, blocks: Chain) -> Message:
-    """The message at the next block's first site, with x running leftwards."""
+def _entering_from_right(scales: Scales, blocks: Chain) -> Information:
+    """The information at the next block's first site, with x running leftwards."""
     y, weights, gaps = (part.T for part in blocks)
     of_sites = jax.vmap(jax.vmap(partial(elements.of_site, diffusion=scales.diffusion)))
     return elements.costs_beyond(of_sites(y, scales.noise_at(weights), gaps)).mirrored()
 
 
-def _forward_in_parallel(store: bool, scales: Scales, blocks: Chain) -> tuple[Passage, Any]:
+def _forward_in_parallel(store: bool, scales: Scales, blocks: Chain) -> tuple[Filtered, Any]:
     gaps_before = jnp.pad(blocks.gaps.ravel()[:-1], (1, 0)).reshape(blocks.gaps.shape)
     mirrored = Chain(*map(jnp.flip, blocks._replace(gaps=gaps_before)))
-    seen = Message(*map(jnp.flip, _entering_from_right(scales, mirrored)))
-    entries = advance(seen, gaps_before[:, 0], scales.diffusion)[0]
+    seen = Information(*map(jnp.flip, _entering_from_right(scales, mirrored)))
+    entries = predict(seen, gaps_before[:, 0], scales.diffusion)[0]
     found, lefts = jax.vmap(partial(_forward, store, scales))(entries, blocks)
     return found.over_blocks(), lefts
 
 
-def passage(scales: Scales, chain: Chain) -> Passage:
-    """One sweep that stores nothing, and has forward derivatives only."""
+def filter_forward(scales: Scales, chain: Chain) -> Filtered:
+    """One pass that stores nothing, and has forward derivatives only."""
     if chain.y.size <= LONG:
         return _forward(False, scales, nothing(scales.noise), chain)[0]
     return lax.platform_dependent(
@@ -148,11 +148,11 @@ def passage(scales: Scales, chain: Chain) -> Passage:
     )
 
 
-def at_sites(meet: Meet, scales: Scales, chain: Chain) -> tuple[Passage, Any, Any]:
-    """Sweep from both ends. `meet(scales, before, after, site)` gives each site's row and terms.
+def at_sites(meet: Meet, scales: Scales, chain: Chain) -> tuple[Filtered, Any, Any]:
+    """Filter from both ends. `meet(scales, before, after, site)` gives each site's row and terms.
 
     Returns:
-        The passage, the rows and the sums of the terms.
+        What the forward filter found, the rows and the sums of the terms.
     """
     size, backward, start = chain.y.size, partial(_backward, meet, scales), nothing(scales.noise)
     if size <= LONG:
@@ -162,14 +162,14 @@ def at_sites(meet: Meet, scales: Scales, chain: Chain) -> tuple[Passage, Any, An
     def joined(rows: Any, sums: Any) -> tuple[Any, Any]:
         return jax.tree.map(lambda leaf: leaf.ravel()[:size], rows), jax.tree.map(jnp.sum, sums)
 
-    def in_turn() -> tuple[Passage, Any, Any]:
+    def in_turn() -> tuple[Filtered, Any, Any]:
         blocks = chain.blocks(CPU_BLOCK)
         found, lefts = _forward_in_turn(True, scales, blocks)
         step = jax.checkpoint(lambda beyond, item: backward(beyond, *item))
         results = lax.scan(step, varying_like(start, blocks), (lefts, blocks), reverse=True)[1]
         return found, *joined(*results)
 
-    def in_parallel() -> tuple[Passage, Any, Any]:
+    def in_parallel() -> tuple[Filtered, Any, Any]:
         blocks = chain.blocks(GPU_BLOCK)
         found, lefts = _forward_in_parallel(True, scales, blocks)
         results = jax.vmap(backward)(_entering_from_right(scales, blocks), lefts, blocks)[1]

@@ -1,12 +1,13 @@
-"""The algebra of the smoothing spline's sweeps.
+"""The steps of the smoothing spline's Kalman filter, in a factored information form.
 
-The value f and slope s of the curve form a chain along x. A message is the least cost of all
-that lies to one side of a point, as a function of f and s there. Kept in the factored form
+The spline is the posterior mean of an integrated Wiener process (Wahba 1978; Wecker and Ansley
+1983), whose state is the value f and the slope s. A filter's information at a point is the least
+cost of all that lies to one side of it, as a function of f and s there. Kept in the form
 
     (f + lever * s - mean)**2 / variance + precision * s**2 - 2 * pull * s
 
 its variance and precision are built from sums of positive terms, and nothing is ever divided by
-a gap. So ties, near-ties, any weights and any lam need no special case, even in float32.
+a gap. So ties, near-ties, any weights and any lam need no special case.
 """
 
 from typing import Any, NamedTuple
@@ -16,14 +17,14 @@ import jax.numpy as jnp
 from jax import Array
 
 
-class Message(NamedTuple):
+class Information(NamedTuple):
     variance: Array
     lever: Array
     mean: Array
     precision: Array
     pull: Array
 
-    def mirrored(self) -> "Message":
+    def mirrored(self) -> "Information":
         """The same cost with x running the other way."""
         return self._replace(lever=-self.lever, pull=-self.pull)
 
@@ -43,9 +44,9 @@ def vague(like: Array) -> float:
     return float(jnp.finfo(like.dtype).max) / 256
 
 
-def nothing(like: Array) -> Message:
+def nothing(like: Array) -> Information:
     zero = jnp.zeros_like(like)
-    return Message(zero + vague(like), zero, zero, zero, zero)
+    return Information(zero + vague(like), zero, zero, zero, zero)
 
 
 @jax.custom_jvp
@@ -91,17 +92,17 @@ def in_parallel(first: Array, second: Array, first_share: Array, second_share: A
     return jnp.where(smaller, first, second) * jnp.where(smaller, second_share, first_share)
 
 
-def advance(message: Message, gap: Array, diffusion: Array) -> tuple[Message, Array]:
-    """Carry a message across a gap in which bending costs `integral(f''**2) / diffusion`.
+def predict(state: Information, gap: Array, diffusion: Array) -> tuple[Information, Array]:
+    """Carry the information across a gap in which bending costs `integral(f''**2) / diffusion`.
 
     Also returns the fraction by which the determinant of its covariance grows.
     """
-    variance, lever, mean, precision, pull = message
+    variance, lever, mean, precision, pull = state
     bend, middle = diffusion * gap, lever - gap / 2
     loosening = precision * bend
     kept = reciprocal(1 + loosening)
     added = bend * (gap * gap / 12 + middle * middle * kept)
-    moved = Message(
+    moved = Information(
         variance + added,
         middle * kept - gap / 2,
         mean - (bend * kept) * middle * pull,
@@ -111,13 +112,13 @@ def advance(message: Message, gap: Array, diffusion: Array) -> tuple[Message, Ar
     return moved, loosening + (1 + loosening) * (added * reciprocal(variance))
 
 
-def observe(message: Message, y: Array, noise: Array) -> tuple[Message, Array]:
+def update(state: Information, y: Array, noise: Array) -> tuple[Information, Array]:
     """Add the cost `(f - y)**2 / noise`. Also returns how much the least cost rises."""
-    variance, lever, mean, precision, pull = message
+    variance, lever, mean, precision, pull = state
     weight, gain, kept = shares(variance, noise)
     miss, torque = mean - y, weight * lever
     sharper = precision + torque * lever
-    seen = Message(
+    seen = Information(
         in_parallel(variance, noise, gain, kept),
         lever * kept,
         mean - gain * miss,
@@ -125,17 +126,17 @@ def observe(message: Message, y: Array, noise: Array) -> tuple[Message, Array]:
         pull + torque * miss,
     )
     unexplained = jnp.where(informative(sharper), precision * slope_variance(sharper), 1)
-    surprise = miss - lever * message.slope
+    surprise = miss - lever * state.slope
     return seen, (weight * unexplained * surprise) * surprise
 
 
-def join(left: Message, right: Message) -> Message:
+def join(left: Information, right: Information) -> Information:
     """The sum of two costs at one point."""
     weight, of_right, of_left = shares(left.variance, right.variance)
     arm = left.lever - right.lever
     precision = left.precision + right.precision + weight * arm * arm
     pull = left.pull + right.pull + weight * arm * (left.mean - right.mean)
-    return Message(
+    return Information(
         in_parallel(left.variance, right.variance, of_right, of_left),
         of_left * left.lever + of_right * right.lever,
         of_left * left.mean + of_right * right.mean,
@@ -144,15 +145,15 @@ def join(left: Message, right: Message) -> Message:
     )
 
 
-def bending(left: Message, right: Message, slope: Array) -> tuple[Array, Array]:
-    """f'' and f''' just right of the point where the messages meet, over the diffusion."""
+def bending(left: Information, right: Information, slope: Array) -> tuple[Array, Array]:
+    """f'' and f''' just right of the point where the filters meet, over the diffusion."""
     miss = (left.mean - right.mean) - (left.lever - right.lever) * slope
     force = miss * reciprocal(left.variance + right.variance)
     return -(right.lever * force + (right.precision * slope - right.pull)), force
 
 
-def uncertainty(left: Message, right: Message, deriv: int, diffusion: Array) -> Array:
-    """The variance of a derivative where the messages meet, up to a term that data do not alter."""
+def uncertainty(left: Information, right: Information, deriv: int, diffusion: Array) -> Array:
+    """The variance of a derivative where the filters meet, up to a term that data do not alter."""
     both = join(left, right)
     inverse = slope_variance(both.precision)
     if deriv < 2:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import stop_gradient
 
-from jaxspline.solvers.kalman.filters import LONG, Scales, passage
+from jaxspline.solvers.kalman.filters import LONG, Scales, filter_forward
 from jaxspline.solvers.kalman.smoother import Smoother, log_determinant
 from jaxspline.solvers.spectral import Spectrum
 from jaxspline.solvers.summary import Profile, Sizes, Summary
@@ -30,7 +30,7 @@ def _grid(smoother: Smoother, criterion: str, margin: int = 0) -> Array:
 
 
 def _cost_and_determinant(smoother: Smoother, scales: Scales) -> tuple[Array, Array]:
-    found = passage(scales, smoother.chain)
+    found = filter_forward(scales, smoother.chain)
     return scales.noise * found.cost, log_determinant(found, scales)
 
 
@@ -62,8 +62,8 @@ def _by_differences(function: Callable[[Array], Summary], at: Array) -> Summary:
     )
 
 
-class Sweeping(NamedTuple):
-    """By one sweep for each lam, which stores nothing.
+class Filtering(NamedTuple):
+    """By one pass for each lam, which stores nothing.
 
     It gives the least cost Q and the determinant, and the rest are their derivatives: the penalty
     is dQ / d(log lam), and df less its least value is -d(log_det) / d(log lam).
@@ -84,12 +84,12 @@ class Sweeping(NamedTuple):
 
     def summary(self, log_lam: Array) -> Summary:
         if self.criterion == "reml":
-            return self._from_one_sweep(log_lam)
+            return self._from_one_pass(log_lam)
         if self.criterion == "gcv" and self.smoother.y.size <= LONG:
-            return _by_differences(self._from_one_sweep, log_lam)
+            return _by_differences(self._from_one_pass, log_lam)
         return self.smoother.summary(log_lam)
 
-    def _from_one_sweep(self, log_lam: Array) -> Summary:
+    def _from_one_pass(self, log_lam: Array) -> Summary:
         noise, diffusion = self.smoother.sites.scales(log_lam)
         (cost, log_det), (penalty, rate) = jax.jvp(
             lambda diffusion: _cost_and_determinant(self.smoother, Scales(noise, diffusion)),
@@ -138,7 +138,7 @@ class Modes(NamedTuple):
 
     @staticmethod
     def resolve(smoother: Smoother) -> Array:
-        """Whether they would be as exact as the sweeps."""
+        """Whether they would be as exact as the filters."""
         weights = smoother.sites.weights.astype(smoother.y.dtype)
         lightest = jnp.where(weights > 0, weights, jnp.inf).min()
         width = smoother.log_flattest() - smoother.log_roughest
@@ -180,35 +180,35 @@ class Modes(NamedTuple):
             vectors -= line[:, None] * share[None, :]
         return Modes(vectors.T * root[None, :], log_half)
 
-    def profiler(self, sweeping: Sweeping) -> "Diagonal":
-        smoother = sweeping.smoother
+    def profiler(self, filtering: Filtering) -> "Diagonal":
+        smoother = filtering.smoother
         middle = (smoother.log_roughest + smoother.log_flattest()) / 2
         amplitudes, offset = matmul(self.analysis, smoother.y), self.log_half - middle
         unexplained = jnp.where(offset == -jnp.inf, amplitudes**2, 0).sum()
         data, penalty = jax.nn.sigmoid(offset), jax.nn.sigmoid(-offset)
         spectrum = Spectrum(middle, data, penalty, amplitudes, unexplained, smoother.sizes.n)
-        return Diagonal(spectrum, sweeping)
+        return Diagonal(spectrum, filtering)
 
 
 class Diagonal(NamedTuple):
     """By the modes, where each lam costs a few sums."""
 
     spectrum: Spectrum
-    sweeping: Sweeping
+    filtering: Filtering
 
     @property
     def sizes(self) -> Sizes:
-        return self.sweeping.sizes
+        return self.filtering.sizes
 
     @property
     def tolerance(self) -> float:
-        return self.sweeping.tolerance
+        return self.filtering.tolerance
 
     def summary(self, log_lam: Array) -> Summary:
         return self.spectrum.summary(log_lam)
 
     def leave_one_out(self, log_lam: Array) -> Array:
-        return self.sweeping.leave_one_out(log_lam)
+        return self.filtering.leave_one_out(log_lam)
 
     def on_grid(self) -> Profile:
-        return self.spectrum.on_grid(_grid(*self.sweeping))
+        return self.spectrum.on_grid(_grid(*self.filtering))

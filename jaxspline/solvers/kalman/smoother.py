@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.lax import stop_gradient
 
 from jaxspline.solvers.kalman import information
-from jaxspline.solvers.kalman.filters import Chain, Passage, Scales, at_sites
-from jaxspline.solvers.kalman.information import Message, advance, join, observe
+from jaxspline.solvers.kalman.filters import Chain, Filtered, Scales, at_sites
+from jaxspline.solvers.kalman.information import Information, join, predict, update
 from jaxspline.solvers.summary import Sizes, Summary, noise_floor
 from jaxspline.support.arrays import safe_divide, safe_sqrt, take
 from jaxspline.support.float64 import EPSILON
@@ -65,11 +65,11 @@ class Sites(NamedTuple):
             for rows, site, gap in zip(each_way, (piece - 1, piece), (before, after), strict=True):
                 index = jnp.clip(site, 0, count - 1)
                 variance, lever, precision = (take(part, index) for part in rows)
-                seen = Message(variance, lever, 0 * gap, precision, 0 * gap)
+                seen = Information(variance, lever, 0 * gap, precision, 0 * gap)
                 seen = jax.tree.map(
                     partial(jnp.where, site == index), seen, information.nothing(gap)
                 )
-                sides.append(advance(seen, gap, wander)[0])
+                sides.append(predict(seen, gap, wander)[0])
             return information.uncertainty(sides[0], sides[1].mirrored(), deriv, wander)
 
         # With little noise the difference cancels. But it is then linear in the noise, so it can
@@ -151,20 +151,20 @@ class Smoother(NamedTuple):
     def solve(self, log_lam: Array, curve: str | None = "float64") -> Smoothed:
         """Run both filters and join them. `curve` is the cubics' dtype, if they are wanted."""
         scales = self.sites.scales(log_lam)
-        passage, rows, totals = at_sites(partial(_meet, curve), scales, self.chain)
+        filtered, rows, totals = at_sites(partial(_meet, curve), scales, self.chain)
         rss, roughness, df, residual_df, leave_one_out = totals
 
         # Below the floor, each direction that the data determine goes on adding to the determinant.
         floor, free = self.sites.log_range()[0], self.sizes.rank - self.sizes.null_dimension
         shortfall = jnp.where((log_lam < floor) & (free > 0), floor - log_lam, 0)
-        log_det = log_determinant(passage, scales) + free * shortfall
+        log_det = log_determinant(filtered, scales) + free * shortfall
         summary = Summary(rss, scales.noise * roughness, df, residual_df, log_det)
         return Smoothed(jnp.stack(rows, -1) if curve else None, summary, leave_one_out)
 
     def smooth_with_leverage(self, log_lam: Array) -> tuple[Array, Array]:
         """The fitted value and the leverage at each site."""
 
-        def meet(scales: Scales, before: Message, after: Message, site: Chain) -> Any:
+        def meet(scales: Scales, before: Information, after: Information, site: Chain) -> Any:
             cubics, terms = _meet("float64", scales, before, after, site)
             return (cubics[0], terms[2]), ()
 
@@ -183,18 +183,20 @@ class Smoother(NamedTuple):
         )
 
 
-def _with_own_site(scales: Scales, before: Message, after: Message, site: Chain) -> Any:
-    """Of the message that leaves each site in each direction, the part that y does not affect."""
+def _with_own_site(scales: Scales, before: Information, after: Information, site: Chain) -> Any:
+    """Of the information that leaves each site in each direction, the part that y does not affect."""
     noise = scales.noise_at(site.weights)
-    seen = [observe(side, site.y, noise)[0] for side in (before, after.mirrored())]
+    seen = [update(side, site.y, noise)[0] for side in (before, after.mirrored())]
     return [(own.variance, own.lever, own.precision) for own in seen], ()
 
 
-def _meet(curve: str | None, scales: Scales, before: Message, after: Message, site: Chain) -> Any:
-    """Join the two sweeps at a site: its cubic, and its terms of the statistics."""
+def _meet(
+    curve: str | None, scales: Scales, before: Information, after: Information, site: Chain
+) -> Any:
+    """Join the two filters at a site: its cubic, and its terms of the statistics."""
     y, weights, gaps = site.y, site.weights.astype(site.y.dtype), site.gaps
     noise, diffusion = scales.noise_at(site.weights), scales.diffusion
-    seen = observe(before, y, noise)[0]
+    seen = update(before, y, noise)[0]
     both = join(seen, after)
     curvature, jerk = information.bending(seen, after, both.slope)
     cubics = [both.value, both.slope, diffusion * curvature / 2, diffusion * jerk / 6]
@@ -214,9 +216,9 @@ def _meet(curve: str | None, scales: Scales, before: Message, after: Message, si
     return [own.astype(curve) for own in cubics] if curve else None, terms
 
 
-def log_determinant(passage: Passage, scales: Scales) -> Array:
+def log_determinant(filtered: Filtered, scales: Scales) -> Array:
     """The covariance's growth on the way, and what all the data say of the last value and slope."""
-    last, log_noise = passage.last, jnp.log(scales.noise)
+    last, log_noise = filtered.last, jnp.log(scales.noise)
     known = information.informative(last.precision)
     of_slope = jnp.log(jnp.where(known, last.precision, 1)) + jnp.where(known, log_noise, 0)
-    return passage.log_growth + (of_slope + log_noise - jnp.log(last.variance))
+    return filtered.log_growth + (of_slope + log_noise - jnp.log(last.variance))
