@@ -1,9 +1,11 @@
 """A curve in a basis."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,7 +17,13 @@ from jaxspline.data.origin import Origin, Points
 from jaxspline.polynomial.curve import Curve, batch_note
 from jaxspline.polynomial.pieces import Pieces, evaluate
 from jaxspline.polynomial.spans import find_piece
-from jaxspline.support.arrays import common_precision, nan_unless, stop_gradient_unless, take
+from jaxspline.support.arrays import (
+    common_precision,
+    nan_unless,
+    near_host,
+    stop_gradient_unless,
+    take,
+)
 from jaxspline.support.batching import (
     Shape,
     batch_shape,
@@ -100,6 +108,20 @@ class Spline(Curve):
         levels = nan_unless(~jnp.isnan(self.working), self.basis.offsets[:-1])
         level = take(jnp.pad(levels, 1, constant_values=jnp.nan), find_piece(self.basis.offsets, x))
         return nan_unless(x == level, x)
+
+    def _simplified(self) -> "Spline":
+        """With one basis, if the host can see that a large batch holds copies of one."""
+        batch, leaves = self.basis.batch_shape, jax.tree.leaves(self.basis)
+        if (
+            math.prod(batch) < 100
+            or batch != self.working.shape[:-1]
+            or not all(map(near_host, leaves))
+        ):
+            return self
+        basis = jax.tree.map(np.asarray, self.basis)
+        first = jax.tree.map(lambda leaf: leaf[(0,) * len(batch) + (...,)], basis)
+        same = jax.tree.map(lambda leaf, row: (leaf == row).all(), basis, first)
+        return self._replace(basis=first) if jax.tree.all(same) else self
 
     def _nan_unless(self, ok: Array) -> "Spline":
         return self._replace(working=nan_unless(ok, self.working))

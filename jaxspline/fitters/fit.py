@@ -76,7 +76,7 @@ class Fit(Batched):
         df: the effective degrees of freedom, the trace of the smoother matrix.
         selection: how the number of knots was chosen, if it was: a `Selection` from
             `regression_spline`, or a `KnotChoice` from `free_knot_spline`.
-        family: "gaussian", "poisson" or "binomial". The curve and `se` are on its link's scale.
+        family: the one that it was fitted with. The curve and `se` are on its link's scale.
     """
 
     spline: Any

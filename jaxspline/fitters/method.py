@@ -146,7 +146,7 @@ class Method(Pytree):
     # Quicker ways to the same fit.
 
     def fit_in_stages(self, data: Data, smoothness: Smoothness) -> Fit | None:
-        """One least-squares fit by stages that compile apart, if there are such."""
+        """One least-squares fit by stages that compile apart, or None if it needs one program."""
         return None
 
     def can_share(self, smoothness: Smoothness, objective: Objective | None) -> bool:

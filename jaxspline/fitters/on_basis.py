@@ -1,6 +1,5 @@
 """A curve on one basis: the model of a single term, which may also have a shape."""
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,8 +19,7 @@ from jaxspline.fitters.term_model import MAX_SIZE, TermModel, constants_are_free
 from jaxspline.polynomial.powers import differentiate
 from jaxspline.selection.smoothness import Smoothness
 from jaxspline.solvers import shapes
-from jaxspline.solvers.penalized import Solution
-from jaxspline.solvers.summary import Summary
+from jaxspline.solvers.penalized import Solution, log_smallest
 from jaxspline.solvers.terms import TermSolver
 from jaxspline.solvers.variance import variance_at
 from jaxspline.support.arrays import matmul, nan_unless, only_if, take
@@ -73,7 +71,7 @@ class CoefficientPosterior(NamedTuple):
         """
         system, rounding = solver.system, float(np.finfo(precision).eps)
         factor, log_lam = solver.triangle.factor, stop_gradient(log_lam)
-        log_small = system.log_balance[0] + 1.25 * math.log(rounding)
+        log_small = system.log_balance[0] + log_smallest(precision)
         small = (log_lam < log_small) & (system.sizes.rank < factor.shape[1])
         unseen = small & ((matmul(factor, root) ** 2).sum(axis=0) < rounding)
         shrunk = jnp.exp((jnp.log(system.lams(log_lam)[0]) - log_small) / 2)
@@ -114,7 +112,7 @@ class OnBasis(TermModel):
         posterior = CoefficientPosterior.of(root, solver, log_lam, self.precision)
         return assemble_spline(self.basis, solution.coef, posed.totals.units.level), posterior
 
-    def _constrain(
+    def _solution(
         self, solver: TermSolver, posed: Posed, smoothness: Smoothness, log_lam: Array
     ) -> tuple[Solution, Array]:
         solution, converged = solver.solve(log_lam), jnp.asarray(True)
@@ -137,8 +135,8 @@ class OnBasis(TermModel):
         def constrained() -> tuple[Solution, Array]:
             coef, root, rss, df, converged = shapes.impose(smooth, shape, solver, log_lam, level)
             old, n = best.summary, posed.totals.n
-            by_lam = old.penalty, df - solver.sizes.null_dimension
-            summary = Summary(rss, old.rss + old.penalty - rss, df, n - df, old.log_det, by_lam)
+            penalty = old.rss + old.penalty - rss
+            summary = old._replace(rss=rss, penalty=penalty, df=df, residual_df=n - df)
             return best._replace(coef=coef, covariance_root=root, summary=summary), converged
 
         broken = ~shapes.holds(
@@ -150,7 +148,7 @@ class OnBasis(TermModel):
         """Whether the curve swings so wide that rounding leaves it far from what its rss says."""
         sample, coef = posed.sample, solution.coef
         wide = abs(coef).max() > min(1e-3 / float(np.finfo(self.precision).eps), 1e7)
-        if sample is None:
+        if sample is None:  # in `fit_in_stages`, which then asks again with the rows
             return wide
 
         def measured() -> Array:

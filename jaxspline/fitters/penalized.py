@@ -102,7 +102,9 @@ def penalized_spline(
 def _check_shape(shape: str, basis: Basis | None, family: str) -> None:
     order = shapes.SHAPES[shape][0]
     if not order and family != "gaussian":
-        raise ValueError(f'shape="{shape}" cannot go with family="{family}", whose mean is so.')
+        raise ValueError(
+            f'shape="{shape}" cannot go with family="{family}", whose mean is never negative.'
+        )
     if basis is None:
         return
     if order and basis.periodic:

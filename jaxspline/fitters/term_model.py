@@ -59,11 +59,11 @@ class TermModel(Method):
         """The curve and its posterior, from a solution in the user's units."""
         raise NotImplementedError
 
-    def _constrain(
+    def _solution(
         self, solver: TermSolver, posed: Posed, smoothness: Smoothness, log_lam: Array
     ) -> tuple[Solution, Array]:
-        """The solution, and a status that says whether it may be used."""
-        return solver.solve(log_lam), first_fault()
+        """The solution under any constraints, and a status that says whether it may be used."""
+        return solver.solve(log_lam), jnp.int32(Status.OK)
 
     @property
     def is_linear(self) -> bool:
@@ -107,7 +107,8 @@ class TermModel(Method):
         )
         log_unit = self.ready.measures().log_unit + jnp.log(sample.units.weight_scale)
         safe, sample = stop_gradient_unless(status == 0, (self, sample))
-        return Posed(safe, sample, sample.totals(), log_unit.reshape(self._lams), status)
+        log_unit = log_unit if self._has_several_lams else log_unit[0]
+        return Posed(safe, sample, sample.totals(), log_unit, status)
 
     def rows(self, sample: Sample) -> Rows:
         return Rows(self.design or self._design(sample), sample.response)
@@ -122,20 +123,21 @@ class TermModel(Method):
     def choose(
         self, solver: TermSolver, posed: Posed, smoothness: Smoothness
     ) -> tuple[TermSolver, Choice]:
-        modes, previous = None if self._lams else solver.modes(), smoothness.previous
-        if modes:
-            choice = search.choose(modes, smoothness, posed.totals.units)
-        else:
-            start = None if previous is None else stop_gradient(previous[0] - posed.log_unit)
-            known = stop_gradient(smoothness.known(posed.totals.units))
+        modes, units = None, posed.totals.units
+        if self._has_several_lams:
+            previous, known = stop_gradient((smoothness.previous, smoothness.known(units)))
+            start = None if previous is None else previous[0] - stop_gradient(posed.log_unit)
             choice = newton.choose(smoothness.rule, solver.system, known, start)
+        else:
+            modes = self.profiler(solver, smoothness.rule)
+            choice = search.choose(modes, smoothness, units)
         choice = smoothness.unless_held(choice, posed.log_unit)
         return solver.at(choice.log_lam, modes), choice
 
     def finish(
         self, solver: TermSolver, posed: Posed, smoothness: Smoothness, log_lam: Array
     ) -> Solved:
-        solution, fault = self._constrain(solver, posed, smoothness, log_lam)
+        solution, fault = self._solution(solver, posed, smoothness, log_lam)
         summary, units = solution.summary, posed.totals.units
         coef = solution.coef * units.y_scale
         finite = (abs(coef) <= float(np.finfo(self.precision).max)).all()
@@ -155,19 +157,20 @@ class TermModel(Method):
         )
 
         def at_observations() -> Regression:
+            best = solver.solve(log_lam)  # lam is chosen as if there were no constraint
             assert solver.rows
-            assert summary.by_lam
+            assert best.summary.by_lam
             design, weights = solver.rows.design, solver.rows.response.scaled()[1]
 
             def drift(bend: Array) -> Array:
                 pull = jnp.where(weights > 0, weights * bend, 0) * units.y_scale
-                pull *= design.variance(solution.covariance_root)
-                moves = jax.vmap(design.values, 1)(solution.motion)
-                return (moves * pull[None, :]).sum(axis=1).reshape(self._lams)
+                pull *= design.variance(best.covariance_root)
+                moves = jax.vmap(design.values, 1)(best.motion)
+                return (moves * pull[None, :]).sum(axis=1).reshape(log_lam.shape)
 
-            drifts = smoothness.rule == "laplace" and self.is_linear
             fitted = units.level.add_to(design.values(coef))
-            return Regression(fitted, summary.df, summary.by_lam[1], drift if drifts else no_drift)
+            own = drift if smoothness.rule == "laplace" else no_drift
+            return Regression(fitted, summary.df, best.summary.by_lam[1], own)
 
         return outcome, at_observations
 
@@ -175,19 +178,18 @@ class TermModel(Method):
         """The last stage does not see the rows, so it is compiled once for any number of them."""
         if smoothness.rule == "loocv" or not self.is_linear:
             return None
-        conclude = _conclude_at_given_lam if smoothness.given else _conclude_with_search
+        conclude = _optimised if smoothness.given or self._has_several_lams else _brief
         fit = conclude(self, *_reduce(self, data, smoothness), smoothness)
         # Without the rows that status is only a suspicion.
         return None if fetch(fit.code) == Status.SWINGS_TOO_WIDE else fit
 
     @property
-    def _lams(self) -> Shape:
-        """The shape of lam, which is a plain number for one column."""
-        count = len(self._axes()[0])
-        return (count,) * (count > 1)
+    def _has_several_lams(self) -> bool:
+        """If not, lam is a plain number."""
+        return len(self._axes()[0]) > 1
 
     def _design(self, sample: Sample) -> Design:
-        if not self._lams:
+        if not self._has_several_lams:
             return Spans.of(self.ready.smooths[0].lookup, sample.given.columns[0], sample.present)
         each = enumerate(widened(sample.given.columns) if self.grid else ())
         axes = [jnp.moveaxis(x.reshape(self.grid), i, 0).reshape(self.grid[i], -1) for i, x in each]
@@ -222,6 +224,6 @@ def _conclude(model: TermModel, triangle: Triangle, posed: Posed, smoothness: Sm
     return model.result(model.conclude(solver, posed, widened(smoothness))[0])
 
 
-_conclude_at_given_lam = compiled(_conclude)
-# With a search, the decomposition takes most of the time, and optimising the rest gains little.
-_conclude_with_search = compiled(_conclude, brief_up_to=16 * FEW_NUMBERS)
+_optimised = compiled(_conclude)
+# In the search for one lam the decomposition takes most of the time, so optimising gains little.
+_brief = compiled(_conclude, brief_up_to=16 * FEW_NUMBERS)

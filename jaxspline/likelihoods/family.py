@@ -49,7 +49,7 @@ class Family(Objective):
         raise NotImplementedError
 
     def half_deviance(self, y: Array, curve: Array) -> Array:
-        """Minus the log-likelihood of each y, up to a term that does not depend on the curve."""
+        """Minus the log-likelihood of each y, less its least value, which is at a mean of y."""
         raise NotImplementedError
 
     def derivatives(self, y: Array, curve: Array) -> tuple[Array, Array, Array]:
@@ -89,9 +89,11 @@ class Family(Objective):
         self, cases: Cases, point: Iterate, highest: Array, found: Regression
     ) -> tuple[Iterate, Memory, Array]:
         _, variance, bend = self.derivatives(cases.y, point.fitted)
-        # Newton's method overshoots an exponential, and takes long to come back.
+        # Newton's method overshoots a mean with no bound, and takes long to come back.
         ceiling = stop_gradient(jnp.maximum(point.fitted, highest) + 2)
-        step = jnp.minimum(found.fitted, ceiling if self.most > 1 else jnp.inf) - point.fitted
+        step = (
+            jnp.minimum(found.fitted, ceiling if math.isinf(self.most) else jnp.inf) - point.fitted
+        )
         reach = stop_gradient(abs(step) / (1 + abs(point.fitted)))
         fitted = point.fitted + step / jnp.maximum(cases.largest(reach) / 2, 1)
         # Next to a line the ratio is rounding error, and lam hardly matters.
@@ -105,7 +107,8 @@ class Family(Objective):
         matters = jnp.minimum(1e3 * variance / cases.mean(variance), 1)
         change = cases.largest(reach * matters)
         change += (abs(scale - point.scale) * jnp.minimum(found.penalized_df, 1)).sum() / 100
-        saturated = cases.mean(variance) < EPSILON * cases.mean(cases.y)
+        mean = cases.mean(cases.y)
+        saturated = cases.mean(variance) < EPSILON * self.derivatives(mean, self.link(mean))[1]
         return Iterate(fitted, scale), highest, jnp.where(saturated, jnp.nan, change)
 
     def scores(

@@ -70,8 +70,10 @@ def irls(
 
     # The data are known to be sound, so a step that finds fault with them had wild weights.
     found = outcome.status
-    wild = (found <= Status.NEGATIVE_WEIGHT) | (found == Status.NOT_FINITE)
-    status = first_fault((fault != 0, fault), (~wild, found), (~converged, Status.NOT_CONVERGED))
+    wild = (found == Status.NO_DATA) | (found == Status.NOT_FINITE)
+    status = first_fault(
+        (fault != 0, fault), ((found != 0) & ~wild, found), (~converged, Status.NOT_CONVERGED)
+    )
     origin, level = sample.units.origin, outcome.curve.level
     outcome = outcome._replace(
         curve=outcome.curve._replace(level=origin._replace(low=origin.low + level.low)),

@@ -92,6 +92,10 @@ class Curve(Batched):
     def _values(self, points: Points, deriv: int) -> Array:
         return _evaluate(self, points, deriv)
 
+    def _simplified(self) -> "Curve":
+        """The same curves, in a form that takes less compiling."""
+        return self
+
     def _nan_unless(self, ok: Array) -> "Curve":
         raise NotImplementedError
 
@@ -113,9 +117,8 @@ class Curve(Batched):
         One curve maps any shape of x to the same shape. A batch of shape B maps a number to
         shape B, and shape (m,) or B + (m,) to B + (m,).
         """
-        return at_round_length(
-            partial(_evaluate, deriv=self._read_deriv(deriv)), self, self._locate(x)
-        )
+        evaluate = partial(_evaluate, deriv=self._read_deriv(deriv))
+        return at_round_length(evaluate, self._simplified(), self._locate(x))
 
     def derivative(self, order: int = 1) -> "Curve":
         """The derivative as a curve, outside the knots too."""

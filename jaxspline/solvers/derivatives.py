@@ -65,7 +65,7 @@ def nearby(
     log_lam: Array,
     factors: Factors,
 ) -> Solution:
-    """A solution whose derivatives are right. Its values may not be.
+    """A solution for its derivatives alone. Its log determinant lacks a constant.
 
     Args:
         moved: zeros with the derivatives of the terms' columns and penalties.
@@ -97,8 +97,13 @@ def nearby(
     penalized_df = einsum("lmq,lq->m", owners, (layers * (prior - covariance)[None]).sum(axis=2))
     by_lam = penalties.reshape(log_lam.shape), penalized_df.reshape(log_lam.shape)
     summary = Summary(
-        found.rss, penalties.sum(), found.df, -found.df, found.log_det - log_det, by_lam
+        found.rss,
+        penalties.sum(),
+        found.df,
+        system.sizes.n - found.df,
+        found.log_det - log_det,
+        by_lam,
     )
-    unknown_df = -(penalty * covariance).sum(axis=1)
+    unknown_df = 1 - (penalty * covariance).sum(axis=1)
     motion = -matmul(root, matmul(pulls, whitener).T)
     return Solution(matmul(coef, found.step), root, summary, unknown_df, motion)

@@ -29,7 +29,12 @@ LOG_CEILING = 200.0
 # These stand for zero, in multiples of the lam at which data and penalty weigh the same. Where the
 # data leave directions free, rounding error over the root of lam must stay small. Where a
 # triangle's rank is not exact, and in derivatives, so must rounding error over lam itself.
-_LOG_FLOOR, _LOG_FLOOR_IF_DEFICIENT, _LOG_STEADY = (k * math.log(EPSILON) for k in (3, 1.25, 0.6))
+_LOG_FLOOR, _LOG_STEADY = 3 * math.log(EPSILON), 0.6 * math.log(EPSILON)
+
+
+def log_smallest(precision: str) -> float:
+    """The floor where the data leave directions free, for numbers of this precision."""
+    return 1.25 * math.log(np.finfo(precision).eps)
 
 
 class NullSpace(NamedTuple):
@@ -83,7 +88,8 @@ class System(NamedTuple):
         if triangle.deficient is None:
             floor = steady = log_roughest + _LOG_STEADY
         else:
-            floor = log_balance + jnp.where(triangle.deficient, _LOG_FLOOR_IF_DEFICIENT, _LOG_FLOOR)
+            floor = log_balance + jnp.where(triangle.deficient, log_smallest("float64"), _LOG_FLOOR)
+            # On graded knots it must also stay below any lam that smooths the narrowest spans.
             steady = jnp.minimum(log_balance + _LOG_STEADY, log_roughest + math.log(1e-3))
             steady = jnp.where(triangle.rank < len(columns), jnp.maximum(steady, floor), floor)
         count = aliased.sum(dtype=float)
@@ -102,7 +108,7 @@ class System(NamedTuple):
             log_balance=log_balance,
             log_floor=floor,
             log_steady=steady,
-            log_least=jnp.maximum(floor, log_roughest + 1.25 * math.log(np.finfo(precision).eps)),
+            log_least=jnp.maximum(floor, log_roughest + log_smallest(precision)),
         )
 
     def lams(self, log_lam: Array) -> Array:

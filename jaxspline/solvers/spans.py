@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import stop_gradient
 
+from jaxspline.bases.penalties import scatter_rows
 from jaxspline.bases.tables import Lookup
 from jaxspline.data.sample import Response
 from jaxspline.polynomial.powers import horner_by_piece
@@ -75,16 +76,13 @@ class Spans(NamedTuple):
         return (jax.vmap(merge) if folds else merge)(self.by_piece(response, folds))
 
     def moments(self, response: Response, folds: Folds | None = None) -> Moments:
-        polynomials, at, size = self.lookup.polynomials, self.lookup.indices, self.lookup.size
+        lookup = self.lookup
+        powers = scatter_rows(lookup.indices[:, None], lookup.polynomials.mT, lookup.size)
 
         def of_functions(products: Array) -> Moments:
-            gram = einsum("pia,pab,pjb->pij", polynomials, products[:, :-1, :-1], polynomials)
-            cross = einsum("pia,pa->pi", polynomials, products[:, :-1, -1])
-            return Moments(
-                jnp.zeros((size, size)).at[at[:, :, None], at[:, None, :]].add(gram),
-                jnp.zeros(size).at[at].add(cross),
-                products[:, -1, -1].sum(),
-            )
+            with_powers = einsum("pab,pbj->paj", products[:, :, :-1], powers)
+            gram = einsum("pai,paj->ij", powers, with_powers[:, :-1])
+            return Moments(gram, with_powers[:, -1].sum(axis=0), products[:, -1, -1].sum())
 
         return (jax.vmap(of_functions) if folds else of_functions)(self._products(response, folds))
 
@@ -132,6 +130,7 @@ class Spans(NamedTuple):
         if folds:  # add up the other folds: taking one from the total would leave rounding
             others = ~np.eye(folds.total, dtype=bool)[:, :, None, None]
             totals = jnp.where(others, totals.reshape(1, folds.total, pieces, -1), 0).sum(axis=1)
+        # The totals are those of t**k to twice the degree, of y t**k to the degree, and of y**2.
         row, column = np.ogrid[: terms + 1, : terms + 1]
         return totals[..., row + column + (terms - 1) * (np.maximum(row, column) == terms)]
 
@@ -140,7 +139,9 @@ class Spans(NamedTuple):
         columns = (self.piece, self.x, response.y, response.weights)
 
         def rows(*chunk: Array) -> tuple[Array, Array]:
-            piece, t, y, w = _observations(self.lookup.frame, *response[2:], *chunk)
+            piece, t, y, w = _observations(
+                self.lookup.frame, response.centre, response.scale, *chunk
+            )
             is_y = np.arange(terms + 1)[None, :] == terms
             own = jnp.where(is_y, y[:, None], power_columns(t, np.r_[:terms, 0]))
             return piece, jnp.sqrt(w)[:, None] * own
@@ -233,6 +234,8 @@ def _merge(lookup: Lookup, triangles: Array) -> Triangle:
     if lookup.periodic:
         factor = jnp.pad(factor, ((0, 0), (0, -len(factor) % size)))
         factor = factor.reshape(len(factor), -1, size).sum(axis=1)
+        # A function that crosses the seam was counted at both ends.
+        rank = jnp.minimum(rank, factor.any(axis=0).sum(dtype=float))
     deficient = lookup.periodic | (rank < size)
     unexplained = leftover + (triangles[:, -1, -1] ** 2).sum()
     return Triangle(factor, response, unexplained, rank, jnp.asarray(_DEPENDENT), deficient)

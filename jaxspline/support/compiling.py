@@ -40,30 +40,30 @@ def compiled(
     A plain call compiles it with quicker options, which JAX allows on an outermost `jit` only.
 
     Args:
-        brief_up_to: with no more numbers than this in its arguments, the function runs so briefly
+        brief_up_to: with fewer numbers than this in its arguments, the function runs so briefly
             that it is not worth optimising.
     """
     nested = jax.jit(function, **options)
 
     @functools.cache
-    def outermost(brief: bool) -> Callable[Arguments, Result]:
-        return jax.jit(function, compiler_options=_quick_options(brief), **options)
+    def outermost(brief: bool, small: bool) -> Callable[Arguments, Result]:
+        return jax.jit(function, compiler_options=_quick_options(brief, small), **options)
 
     @sends_constants
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         if under_trace():
             return nested(*arguments, **keywords)
-        sizes = (getattr(leaf, "size", 0) for leaf in jax.tree.leaves(arguments))
-        return outermost(brief_up_to > 0 and sum(sizes) <= brief_up_to)(*arguments, **keywords)
+        size = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(arguments))
+        return outermost(size < brief_up_to, size < 20 * FEW_NUMBERS)(*arguments, **keywords)
 
     return call
 
 
-def _quick_options(brief: bool) -> dict[str, int | bool | str]:
+def _quick_options(brief: bool, small: bool) -> dict[str, int | bool | str]:
     """Options that shorten compilation on a CPU. Any that the user has set stay theirs."""
     options: dict[str, int | bool | str] = {"xla_backend_optimization_level": 0 if brief else 1}
-    if brief:  # this pass makes three kernels of each sum
+    if small:  # this pass makes three kernels of each sum, which only long ones repay
         options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
     if jax.__version_info__ < (0, 11):  # the older code generator takes half as long
         options |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}

@@ -66,5 +66,7 @@ def _marked(contents: Flat, *operands: Array) -> list[Array]:
             firsts = [lax.slice(a, [0] * a.ndim, [1] * a.ndim).astype(bool) for a in touched]
             return contents(*operands), firsts
 
+    if _MUST_USE_ALL:  # XLA would copy a constant into the call, and leave its argument unused
+        operands = lax.optimization_barrier(operands)
     with set_xla_metadata(xla_cpu_small_call="true", inlineable="false"):
         return kernel(*operands)[0]

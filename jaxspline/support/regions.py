@@ -17,6 +17,8 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
 Result = TypeVar("Result")
@@ -132,6 +134,11 @@ def _lowering(cpu: bool) -> Callable[..., Any]:
             return kind.on_cpu(contents, *operands) if cpu and kind.on_cpu else contents(*operands)
 
         with kind.scope():
+            # `jax.export` passes sizes and the platform as integers of the default width.
+            width = ir.IntegerType.get_signless(8 * jax.dtypes.canonicalize_dtype(int).itemsize)
+            scalar = ir.RankedTensorType.get([], width)
+            sizes = [stablehlo.convert(scalar, own) for own in context.dim_var_values]
+            context = context.replace(dim_var_values=sizes)
             return mlir.lower_fun(function, multiple_results=True)(context, *operands)
 
     return lower
@@ -149,16 +156,19 @@ def _jvp(
 ) -> tuple[list[Array], list[Any]]:
     places = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
     tangents, moving = [tangents[i] for i in places], list[int]()
-    probe = jax.custom_jvp(lambda results: results)
+    # The first trace finds which results have tangents at all.
+    probe, probed = jax.custom_jvp(lambda results: results), False
 
     def note_moving(results: Any, changes: Any) -> Any:
-        moving[:] = [i for i, own in enumerate(changes[0]) if not isinstance(own, SymbolicZero)]
+        if not probed:
+            moving[:] = [i for i, own in enumerate(changes[0]) if not isinstance(own, SymbolicZero)]
         return results[0], changes[0]
 
     probe.defjvp(note_moving, symbolic_zeros=True)
 
     def of_moving(operands: Sequence[Array], *own: Array) -> list[Array]:
-        return probe((whole or contents)(*_replaced(operands, places, own)))
+        results = (whole or contents)(*_replaced(operands, places, own))
+        return results if probed else probe(results)
 
     def both(operands: Sequence[Array], tangents: Sequence[Array]) -> tuple[Any, list[Array]]:
         primals = [operands[i] for i in places]
@@ -183,6 +193,7 @@ def _jvp(
             *operands, contents=contents, whole=whole, types=types, kind=kind, jaxpr=jaxpr
         )
         changes = kind.run(lambda: both(operands, tangents)[1])
+    probed = True
     return values, _replaced([ad.Zero(own.to_tangent_aval()) for own in types], moving, changes)
 
 

@@ -16,7 +16,7 @@ from jaxspline.fitters.fit import Fit, exponential, raise_if_failed
 from jaxspline.selection.smoothness import Smoothness
 from jaxspline.support.arrays import nan_unless
 from jaxspline.support.checks import one_of, whole_number
-from jaxspline.support.compiling import compiled, under_trace
+from jaxspline.support.compiling import FEW_NUMBERS, compiled, under_trace
 from jaxspline.support.float64 import as_precision, in_float64
 from jaxspline.support.indexing import Batched
 from jaxspline.support.pytree import Pytree
@@ -137,8 +137,10 @@ def tune(
     descent = Descent(
         tuple(sorted(learned)), from_grid, optimizer, whole_number(steps, "steps", 1), objective
     )
-    run = _with_progress if progress and not under_trace() else _in_one_go
-    tuned = in_float64(run, task, descent)
+    if under_trace():
+        tuned = in_float64(_in_one_go, task, descent)
+    else:
+        tuned = in_float64(_in_stages, task, descent, progress)
     raise_if_failed(tuned.fit.code, task.on_host)
     return tuned
 
@@ -157,13 +159,16 @@ def _in_one_go(task: Task, descent: Descent) -> Tuned:
     return _map(task, descent, one)
 
 
-def _with_progress(task: Task, descent: Descent) -> Tuned:
-    """The same descent, a stride at a time."""
+def _in_stages(task: Task, descent: Descent, progress: bool) -> Tuned:
+    """The same descent, in stages that compile apart. A progress bar takes it in strides."""
+    state = _begin(task, descent)
+    if not progress:
+        state, path = _advance(task, descent, descent.steps, state)
+        return _finish_strides(task, descent, state, [path])
     from tqdm.auto import tqdm  # slow to import, and needed only here
 
     stride, paths = -(-descent.steps // STRIDES), []
     with tqdm(total=descent.steps, unit="step") as bar:
-        state = _begin(task, descent)
         for done in range(0, descent.steps, stride):
             state, path = jax.block_until_ready(_advance(task, descent, stride, state))
             paths.append(path)
@@ -182,7 +187,7 @@ def _advance(task: Task, descent: Descent, steps: int, state: State) -> tuple[St
     return _map(task, descent, advance, (state, state.searched.shape))
 
 
-@compiled
+@partial(compiled, brief_up_to=10 * FEW_NUMBERS)
 def _finish_strides(task: Task, descent: Descent, state: State, paths: list[Step]) -> Tuned:
     def one(problem: Problem, state: State, paths: list[Step]) -> Tuned:
         path = jax.tree.map(lambda *parts: jnp.concatenate(parts)[: descent.steps], *paths)

@@ -136,3 +136,10 @@ def test_a_large_batch_finishes():
 def test_a_huge_basis_is_refused_at_once():
     with pytest.raises(ValueError, match="at most 4096"):
         js.penalized_spline(X, Y, js.BSplineBasis(np.linspace(0, 1, 10**5)))
+
+
+def test_df_beyond_the_functions_that_cross_a_periodic_seam_is_refused():
+    x, basis = (0.18 * X - 0.09) % 1, js.PeriodicBasis(js.uniform_knots(0, 1, 9))
+    close(js.penalized_spline(x, Y, basis, df=4.5).df, 4.5, 1e-5)
+    with pytest.raises(ValueError, match="df is out of reach"):
+        js.penalized_spline(x, Y, basis, df=6)

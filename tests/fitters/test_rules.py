@@ -256,17 +256,10 @@ def test_gradients_survive_large_y_and_a_heavy_point(fitter):
 
 @pytest.mark.parametrize(
     ("fitter", "far"),
-    [
-        (js.smoothing_spline, 999_999),
-        pytest.param(
-            js.penalized_spline,
-            9999,
-            marks=pytest.mark.xfail(reason="float32 errs by up to 1% beside so wide a span"),
-        ),
-    ],
+    [(js.smoothing_spline, 999_999), (js.penalized_spline, 999_999)],
 )
 def test_one_far_x_does_not_spoil_float32(fitter, far):
     x = np.where(X.max() == X, far, X)
     with jax.enable_x64(True):
         expected = np.asarray(fitter(x, Y, weights=W)(AT[:36]))
-    close(fitter(x, Y, weights=W)(AT[:36]), expected, 2e-3)
+    close(fitter(x, Y, weights=W)(AT[:36]), expected, 1e-5)

@@ -58,3 +58,13 @@ def test_gradients(float64):
         return js.penalized_spline(x, y, js.BSplineBasis(knots), lam=1e-4, shape="decreasing")(AT)
 
     check_derivatives(curve, (X[:60], Y[:60], KNOTS))
+
+
+def test_a_shape_that_does_not_bind_leaves_a_familys_lam_alone():
+    x, basis = np.linspace(0, 1, 100), js.BSplineBasis(js.uniform_knots(0, 1, 9))
+    y = np.random.default_rng(1).poisson(np.exp(5 * np.sqrt(x + 0.02) - 2))
+    free, shaped = (
+        js.penalized_spline(x, y, basis, family="poisson", shape=own)
+        for own in (None, "increasing")
+    )
+    close(shaped.lam, free.lam, 1e-4)

@@ -184,7 +184,7 @@ class Smoother(NamedTuple):
 
 
 def _with_own_site(scales: Scales, before: Information, after: Information, site: Chain) -> Any:
-    """Of the information that leaves each site in each direction, the part that y does not affect."""
+    """The part of each filter's information, after a site, that y does not affect."""
     noise = scales.noise_at(site.weights)
     seen = [update(side, site.y, noise)[0] for side in (before, after.mirrored())]
     return [(own.variance, own.lever, own.precision) for own in seen], ()
