@@ -63,8 +63,10 @@ def main() -> None:
                 subprocess.run(
                     [sys.executable, "-m", "benchmarks", *options], env=environment, check=True
                 )
-    if not arguments.words or "accuracy" in arguments.words:
-        subprocess.run([sys.executable, "-m", "benchmarks.accuracy"], env=environment, check=True)
+    for name in ("accuracy", "first_answers"):
+        if not arguments.words or name in arguments.words:
+            command = [sys.executable, "-m", f"benchmarks.{name}"]
+            subprocess.run(command, env=environment, check=True)
 
 
 if __name__ == "__main__":

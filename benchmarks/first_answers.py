@@ -102,6 +102,16 @@ IN_R = {
     "additive model and se": "predict(mgcv::gam(y ~ s(a, bs='bs', k=20) + s(b, bs='bs', k=20) "
     "+ s(c, bs='bs', k=20), method='REML'), se=TRUE)",
 }
+# And in gamrs, from Python's start to its end.
+GAMRS_DATA = (
+    "import numpy as np; from gamrs import Gam; r = np.random.default_rng(0); "
+    "X = r.random((300, 3)); y = np.sin(6 * X[:, 0]) + r.normal(size=300) / 5"
+)
+IN_GAMRS = {
+    "penalized spline and band": "Gam(k_default=40).fit(X[:, :1], y).predict_ci(X[:100, :1])",
+    "Poisson fit": "Gam(k_default=40, family='poisson').fit(X[:, :1], r.poisson(np.exp(1 + y)))",
+    "additive model and se": "Gam(k_default=20).fit(X, y).predict_ci(X[:100])",
+}
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -151,6 +161,10 @@ def report(names: list[str], folders: list[Path], repeats: int) -> None:
                 (first if key == "first" else following).append(other[0] / ours)
         if name in IN_R:
             print("    R:", whole_time(["Rscript", "-e", f"{R_DATA}; {IN_R[name]}"]))
+        if name in IN_GAMRS:
+            print(
+                "    gamrs:", whole_time([sys.executable, "-c", f"{GAMRS_DATA}; {IN_GAMRS[name]}"])
+            )
     if first:
         print(f"first answers: {statistics.geometric_mean(first):.2g}, target {FIRST_TARGET}")
         print(f"the least of them: {min(first):.2g}, target {EACH_TARGET}")

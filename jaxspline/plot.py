@@ -16,6 +16,7 @@ from jaxspline.data.arrays import ArrayLike, Host, read
 from jaxspline.data.dates import as_dates
 from jaxspline.data.tables import Table, match_table
 from jaxspline.support.checks import one_of
+from jaxspline.support.types import Numbers
 
 POINTS = 500
 
@@ -239,6 +240,6 @@ def _plottable(values: ArrayLike, name: str) -> Any:
     return as_dates(values.value, values.remainder) if values.dated else values.minus()
 
 
-def _rug(ax: Any, x: Any, colour: Any, top: bool = False) -> None:
+def _rug(ax: Any, x: Numbers, colour: Any, top: bool = False) -> None:
     ends = (0.975, 1) if top else (0, 0.03)
     ax.vlines(x, *ends, transform=ax.get_xaxis_transform(), color=colour, linewidth=0.8)

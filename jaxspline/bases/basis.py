@@ -6,6 +6,7 @@ A basis says, for each span, which coefficients are live and which polynomial ea
 import math
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -92,7 +93,7 @@ class Basis(Batched):
     def _differentiate(self, working: Array) -> tuple["Basis", Array]:
         raise NotImplementedError
 
-    def _valid(self, xp: Any = jnp) -> Any:
+    def _valid(self, xp: ModuleType = jnp) -> Any:
         return in_order(self.offsets, xp)
 
     # A basis whose own coefficients are ill-conditioned keeps working ones beside them.

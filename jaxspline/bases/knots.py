@@ -5,6 +5,7 @@ Given host values these helpers compute in NumPy float64, or in dates, so no dig
 
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from jaxspline.support.checks import whole_number
 from jaxspline.support.compiling import compiled, sends_constants
 from jaxspline.support.sorting import sort
 from jaxspline.support.status import Status
+from jaxspline.support.types import Numbers
 
 # A number of knots, or several: then each gets a row, padded with copies of the last knot.
 Count = int | tuple[int, ...]
@@ -84,7 +86,7 @@ def knots_from_logits(
     if isinstance(values, Host) and values.ndim == 1 and not np.isfinite(values.value.max()):
         raise ValueError(f"logits must not hold NaN or inf, found {values.value}.")
 
-    def fractions(logits: Any, xp: Any) -> Any:
+    def fractions(logits: Numbers, xp: ModuleType) -> Any:
         ok = xp.isfinite(logits.max(axis=-1, keepdims=True))
         logits = xp.where(ok, logits, 0)
         shares = xp.exp(logits - _constant(logits.max(axis=-1, keepdims=True), xp))
@@ -118,7 +120,7 @@ def knots_to_logits(knots: ArrayLike, *, min_gap: float = 0.0) -> Any:
     return xp.where(ok, centred, np.nan)
 
 
-def spread(lo: Any, hi: Any, fractions: Any, xp: Any = jnp) -> Any:
+def spread(lo: Numbers, hi: Numbers, fractions: Numbers, xp: ModuleType = jnp) -> Any:
     """Knots at rising fractions of the range, with exact ends and in order despite rounding."""
     lo, hi, fractions = xp.broadcast_arrays(*_align(lo[..., None], hi[..., None], fractions))
     ok = (hi > lo) & xp.isfinite(hi - lo + fractions).all(axis=-1, keepdims=True)
@@ -176,7 +178,7 @@ def _free_fraction(min_gap: float, gaps: int) -> float:
     return 1 - gaps * min_gap
 
 
-def _constant(value: Any, xp: Any) -> Any:
+def _constant(value: Any, xp: ModuleType) -> Any:
     return value if xp is np else stop_gradient(value)
 
 
@@ -186,7 +188,7 @@ def widen(lo: Any, hi: Any, xp: Any = jnp) -> tuple[Any, Any]:
     return lo - margin, hi + margin
 
 
-def _quantiles(ordered: Any, counts: Count, xp: Any) -> Any:
+def _quantiles(ordered: Numbers, counts: Count, xp: ModuleType) -> Any:
     """Knots from sorted rows with NaN last."""
     rises = ordered[..., 1:] > ordered[..., :-1]
     rank = xp.cumsum(xp.concatenate([xp.zeros_like(ordered[..., :1], bool), rises], axis=-1), -1)
@@ -230,7 +232,7 @@ def count_distinct(x: Array) -> Array:
     return (jnp.diff(ordered, prepend=-jnp.inf) > 0).sum(dtype=x.dtype)
 
 
-def host_quantiles(x: Any, count: Count) -> Any:
+def host_quantiles(x: Numbers, count: Count) -> Any:
     with np.errstate(invalid="ignore"):
         return _quantiles(np.sort(x, axis=-1), count, np)
 

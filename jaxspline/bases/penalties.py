@@ -1,6 +1,7 @@
 """Penalties as square roots: rows D with `|D @ coef|**2` = the roughness."""
 
 import math
+from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -79,7 +80,7 @@ class Penalty(NamedTuple):
             exists, own[1], spare.null_space(basis)
         )
 
-    def exists(self, basis: Space, xp: Any = jnp) -> Any:
+    def exists(self, basis: Space, xp: ModuleType = jnp) -> Any:
         """Whether the basis is smooth enough for this penalty at every interior knot."""
         knots, too_many = basis.offsets, basis.degree - self.order + 2
         if self.kind == "difference" or not self.order or knots.size < too_many:

@@ -1,5 +1,6 @@
 """The periodic B-spline basis."""
 
+from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,9 +13,10 @@ from jaxspline.bases.tables import Live
 from jaxspline.data.arrays import ArrayLike
 from jaxspline.polynomial.spans import Frame
 from jaxspline.support.arrays import safe_divide
+from jaxspline.support.types import Numbers
 
 
-def extend(knots: Any, degree: int, xp: Any = jnp) -> Any:
+def extend(knots: Numbers, degree: int, xp: ModuleType = jnp) -> Any:
     """The knots with `degree` more from the neighbouring periods at each end."""
     spans = len(knots) - 1
     place = np.arange(-degree, spans + degree + 1)

@@ -8,6 +8,7 @@ from jaxspline.bases.basis import Basis
 from jaxspline.bases.bspline import BSplineBasis
 from jaxspline.bases.periodic import PeriodicBasis, extend
 from jaxspline.data.origin import Origin
+from jaxspline.support.types import Numbers
 
 
 def to_bspline(basis: Basis, working: Any, level: Origin) -> Any:
@@ -59,7 +60,7 @@ def from_bspline(bspline: Any) -> tuple[Basis, Any]:
     ), coef
 
 
-def _clamp_left(t: Any, coef: Any, degree: int) -> None:
+def _clamp_left(t: Any, coef: Numbers, degree: int) -> None:
     """Insert the first knot of the base interval until it stands `degree + 1` times, in place."""
     for level in range(1, degree + 1):
         for i in range(degree + 1 - level):

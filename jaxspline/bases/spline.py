@@ -127,7 +127,7 @@ class Spline(Curve):
         return self._replace(working=nan_unless(ok, self.working))
 
     def _select(self, positions: tuple[Any, ...]) -> "Spline":
-        def rows(tree: Any, rank: int) -> Any:
+        def rows(tree: object, rank: int) -> Any:
             return select(tree, positions[len(positions) - rank :])
 
         own = rows((self.working, self.level), self.working.ndim - 1)

@@ -92,7 +92,7 @@ class AdditiveBasis(Batched):
     def _term_sizes(self) -> list[int]:
         return [math.prod(axis.size for axis in term) for term in by_term(self.groups, self.axes)]
 
-    def _locate(self, X: ArrayLike, batch: Shape | None = None, *others: Any) -> Coordinates:
+    def _locate(self, X: ArrayLike, batch: Shape | None = None, *others: object) -> Coordinates:
         table = match_table(X, self.names, len(self.axes))
         titles = [table.title(place) for place in range(len(self.axes))]
         columns = [

@@ -1,6 +1,7 @@
 """The truncated power basis: the textbook's design and coefficients, on B-splines inside."""
 
 import math
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from jaxspline.polynomial import powers
 from jaxspline.support.arrays import matmul, nan_unless, out_of_reach, safe_sqrt, take
 from jaxspline.support.batching import map_batch
 from jaxspline.support.compiling import compiled, sends_constants
+from jaxspline.support.types import Numbers
 
 
 class TruncatedPowerBasis(BSplineBasis):
@@ -34,7 +36,7 @@ class TruncatedPowerBasis(BSplineBasis):
     def __init__(self, knots: ArrayLike, degree: int = 3) -> None:
         self._start(knots, degree, "polynomial")
 
-    def _exponents(self, knots: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    def _exponents(self, knots: Numbers, xp: ModuleType = jnp) -> tuple[Any, Any]:
         """For each interior knot, the index of its first copy and its power (negative if none)."""
         first = (knots[..., None, :] < knots[..., 1:-1, None]).sum(axis=-1)
         index = xp.arange(1, knots.shape[-1] - 1, dtype=first.dtype)[(None,) * (knots.ndim - 1)]
@@ -58,7 +60,7 @@ class TruncatedPowerBasis(BSplineBasis):
         indices = jnp.broadcast_to(jnp.arange(self.size, dtype=jnp.int32), values.shape)
         return indices, nan_unless(valid[..., None], values)
 
-    def _change_of_basis(self, knots: Any, start: Any, xp: Any = jnp) -> Any:
+    def _change_of_basis(self, knots: Numbers, start: Any, xp: ModuleType = jnp) -> Any:
         """The B-spline coefficients of each function, in columns, for x = start + offset."""
         ends = [(0, 0)] * (knots.ndim - 1) + [(self.degree, self.degree)]
         window = np.add.outer(np.arange(self.size), np.arange(1, self.degree + 1))
@@ -95,7 +97,7 @@ class TruncatedPowerBasis(BSplineBasis):
     def _coef_of(self, working: Array, level: Origin) -> Any:
         """In NumPy float64 unless traced: float32 cannot hold a curve in these coefficients."""
         taylor, jumps = _taylor_and_jumps(self, working)
-        xp: Any = jnp if out_of_reach(self, working, level) else np
+        xp: ModuleType = jnp if out_of_reach(self, working, level) else np
         dtype = working.dtype if xp is jnp else np.float64
         taylor, jumps = xp.asarray(taylor, dtype), xp.asarray(jumps, dtype)
         width = xp.asarray(self.offsets[..., -1] - self.offsets[..., 0], dtype)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxspline.bases.bspline import BSplineBasis
 from jaxspline.data.arrays import ArrayLike, Values, cast, precision, read
@@ -100,7 +99,7 @@ class Categorical(BSplineBasis):
         return ", ".join([*map(repr, self.labels[:5]), *["..."] * (self.size > 5)])
 
 
-def _steps(levels: Sequence[Level]) -> NDArray[Any]:
+def _steps(levels: Sequence[Level]) -> np.ndarray:
     """Knots at these rising numbers and one more to end the last step, in the working precision."""
     values = np.array(levels, np.float64)
     return cast(np.append(values, values[-1] + (np.ptp(values) or 1)), precision())

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from jaxspline.data.dates import as_days
 from jaxspline.support.compiling import aligned_empty
@@ -30,8 +29,8 @@ class Host:
     `value` may be the user's own buffer, so it reaches JAX only by way of `cast`.
     """
 
-    value: NDArray[Any]
-    remainder: NDArray[Any] | None = None
+    value: np.ndarray
+    remainder: np.ndarray | None = None
     dated: bool = static(default=False)
     # Like JAX's Python scalars and integers, these take the precision of whatever they meet.
     weak: bool = static(default=True)
@@ -48,7 +47,7 @@ class Host:
         """Whether a large offset would cost these numbers digits in this precision."""
         return self.remainder is not None or dtype != np.float64
 
-    def minus(self, high: Any = 0.0, low: Any = 0.0) -> NDArray[Any]:
+    def minus(self, high: Any = 0.0, low: Any = 0.0) -> np.ndarray:
         """The float64 difference from `high + low`, taken before any digit is dropped."""
         difference = (self.value.astype(np.float64, copy=False) - high) - low
         return np.asarray(difference if self.remainder is None else difference + self.remainder)
@@ -84,7 +83,7 @@ def as_series(values: ArrayLike) -> "Series[Any] | None":
     return series if isinstance(series, nw.Series) else None
 
 
-def as_numpy(values: ArrayLike, name: str) -> NDArray[Any]:
+def as_numpy(values: ArrayLike, name: str) -> np.ndarray:
     """A NumPy array of any dtype, masked wherever the values were masked or null."""
     if (series := as_series(values)) is not None:
         if not series.null_count():
@@ -111,7 +110,7 @@ def as_numpy(values: ArrayLike, name: str) -> NDArray[Any]:
     return array if isinstance(array, np.ma.MaskedArray) else np.asarray(array)
 
 
-def _was_rounded(values: ArrayLike, array: NDArray[Any]) -> bool:
+def _was_rounded(values: ArrayLike, array: np.ndarray) -> bool:
     """Whether NumPy may have lost digits in finding one dtype for all these items."""
     if isinstance(values, np.ndarray | np.generic | Array) or array.ndim != 1:
         return False
@@ -160,14 +159,14 @@ def _read_host(values: ArrayLike, name: str) -> Host:
     return Host(array, weak=type(values) is float)
 
 
-def _read_integers(array: NDArray[Any]) -> Host:
+def _read_integers(array: np.ndarray) -> Host:
     if array.itemsize < 8 or not array.size or max(-int(array.min()), int(array.max())) < 2**53:
         return Host(array.astype(np.float64))
     remainder = array % 4096
     return Host((array - remainder).astype(np.float64), remainder.astype(np.float64))
 
 
-def _read_objects(array: NDArray[Any], name: str) -> Host:
+def _read_objects(array: np.ndarray, name: str) -> Host:
     """Each kind of item is read by itself, since no one dtype need hold them all exactly."""
     items = array.ravel().tolist()
     places: dict[object, list[int]] = {}
@@ -245,7 +244,7 @@ def unrounded(values: Values, dtype: np.dtype) -> Any:
     return cast(values, np.dtype(np.float64) if wide else dtype)
 
 
-def cast(values: Values | NDArray[Any], dtype: np.dtype) -> Any:
+def cast(values: Values | np.ndarray, dtype: np.dtype) -> Any:
     """An array of this dtype, on the host or device where the values are.
 
     Host values are always copied. JAX may read an array long after the call that gave it has

@@ -11,7 +11,7 @@ _PER_DAY = {"D": 1, "h": 24, "m": 1440} | {
 }
 
 
-def as_days(times: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def as_days(times: np.ndarray) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Two terms that add up to the days since 1970, or to the length in days. NaT gives NaN."""
     unit = np.datetime_data(times.dtype)[0]
     unit = unit if unit in _PER_DAY else "D"
@@ -25,7 +25,7 @@ def as_days(times: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float6
     return np.where(missing, np.nan, first), np.where(missing, np.nan, second)
 
 
-def as_dates(days: Any, fraction: Any) -> NDArray[Any]:
+def as_dates(days: Any, fraction: Any) -> np.ndarray:
     """The dates `days + fraction` after 1970, in nanoseconds where those reach."""
     whole = np.floor(days)
     rest = (days - whole) + fraction

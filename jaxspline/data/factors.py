@@ -67,7 +67,7 @@ def read_factor(values: ArrayLike, name: str) -> Factor:
     return Factor(levels, codes)
 
 
-def _distinct(entries: NDArray[Any]) -> tuple[Iterable[Any], Any]:
+def _distinct(entries: np.ndarray) -> tuple[Iterable[Any], Any]:
     """The distinct entries, and the position of each entry among them."""
     if entries.dtype.kind != "O":
         distinct = np.unique(entries)
@@ -89,7 +89,7 @@ def _level(item: Any) -> Level:
     return int(item) if float(item).is_integer() else float(item)  # type: ignore[arg-type]
 
 
-def _entries(host: Host) -> NDArray[Any]:
+def _entries(host: Host) -> np.ndarray:
     """A column of an array that was read as numbers, with every digit."""
     if host.dated:
         return as_dates(host.value, host.remainder)

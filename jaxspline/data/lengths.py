@@ -34,7 +34,7 @@ def round_length(length: int) -> int:
     return next((roomy for roomy in LENGTHS if roomy >= length), length)
 
 
-def padded(columns: Tree, *others: Any, least: int = 0, repeat: bool = False) -> Tree:
+def padded(columns: Tree, *others: object, least: int = 0, repeat: bool = False) -> Tree:
     """Columns at a round length, if they are flat and at hand, and nothing else is traced.
 
     Args:

@@ -23,6 +23,7 @@ from jaxspline.data.tables import check_alike
 from jaxspline.support.arrays import near_host
 from jaxspline.support.batching import Shape, batch_shape
 from jaxspline.support.pytree import static
+from jaxspline.support.types import Numbers
 
 # What sets the origin of a y that has more digits than float64: the rows in use, only the typical
 # ones among them, or nothing.
@@ -101,7 +102,7 @@ class Observations:
     def on_host(self) -> bool:
         return all(isinstance(part, Host) for part in self.parts)
 
-    def precision(self, *others: Any) -> np.dtype:
+    def precision(self, *others: object) -> np.dtype:
         return precision(*self.parts, *others)
 
     def map(self, function: Callable[[Values], Values]) -> Self:
@@ -210,7 +211,7 @@ class Observations:
         return Origin.split(values, dtype, used, **options)
 
 
-def _typical(values: Any) -> Any:
+def _typical(values: Numbers) -> Any:
     """All but a few far values, such as outliers or the padding of absent rows."""
     ordered = np.sort(np.where(np.isfinite(values), values, np.nan), axis=-1)
     ordered[..., 0] = np.nan_to_num(ordered[..., 0])

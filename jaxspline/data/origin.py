@@ -1,5 +1,6 @@
 """Origins: epoch times and other large offsets are taken off before float32 can round them."""
 
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -7,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.lax import stop_gradient
-from numpy.typing import NDArray
 
 from jaxspline.data.arrays import Host, Values, cast, is_dated
 from jaxspline.data.dates import as_dates
@@ -15,6 +15,7 @@ from jaxspline.support.arrays import out_of_reach, variation
 from jaxspline.support.compiling import fetch
 from jaxspline.support.float64 import nearest_in
 from jaxspline.support.pytree import Pytree, static
+from jaxspline.support.types import Numbers
 
 # Values this many times further from zero than from each other get an origin.
 _FAR = 8
@@ -22,7 +23,7 @@ _FAR = 8
 _VERY_FAR, _SAMPLED = 256, 31
 
 
-def far_offset(least: Any, greatest: Any, xp: Any = jnp) -> Any:
+def far_offset(least: Numbers, greatest: Numbers, xp: ModuleType = jnp) -> Any:
     """The value of a range nearest to zero if the range lies far from zero, or else zero."""
     nearest = xp.minimum(xp.maximum(least, 0), greatest)
     return xp.where((abs(nearest) / _FAR > greatest - least) & xp.isfinite(nearest), nearest, 0)
@@ -167,7 +168,7 @@ class Origin(Pytree):
         high, low = stop_gradient((self.high, self.low))
         return (offsets + jnp.asarray(low)[trailing]) + jnp.asarray(high)[trailing]
 
-    def restore(self, offsets: Any) -> Array | NDArray[Any]:
+    def restore(self, offsets: Any) -> Array | np.ndarray:
         """Like `add_to`, but in NumPy float64 or dates where digits would be lost."""
         if out_of_reach(self, offsets):
             return self.add_to(offsets)
@@ -176,11 +177,11 @@ class Origin(Pytree):
             return as_dates(high, low + fetch(offsets))
         return self.in_float64(offsets) if high.any() else jax.device_put(offsets)
 
-    def in_float64(self, offsets: Any) -> NDArray[Any]:
+    def in_float64(self, offsets: Numbers) -> np.ndarray:
         high, low = self._host_parts(offsets)
         return high + (low + fetch(offsets))
 
-    def shared_row(self, offsets: Any) -> NDArray[Any]:
+    def shared_row(self, offsets: Numbers) -> np.ndarray:
         """The knots in float64, for a library that has one set for a whole batch."""
         rows = self.in_float64(offsets).reshape(-1, offsets.shape[-1])
         if (rows != rows[0]).any():
@@ -190,12 +191,12 @@ class Origin(Pytree):
             )
         return rows[0]
 
-    def _host_parts(self, offsets: Any) -> list[NDArray[Any]]:
+    def _host_parts(self, offsets: Any) -> list[np.ndarray]:
         trailing = (..., *[None] * (offsets.ndim - np.ndim(self.high)))
         return [fetch(part, np.float64)[trailing] for part in (self.high, self.low)]
 
 
-def _range_for_origin(values: NDArray[Any], used: Any) -> tuple[Any, Any]:
+def _range_for_origin(values: np.ndarray, used: Numbers) -> tuple[Any, Any]:
     """The range of each row, or of its bulk where a few strays, such as 0 for an unknown time,
     would otherwise cost the bulk most of its digits.
     """
@@ -209,6 +210,6 @@ def _range_for_origin(values: NDArray[Any], used: Any) -> tuple[Any, Any]:
     return np.where(strays, low, whole[0]), np.where(strays, high, whole[1])
 
 
-def _extremes(values: NDArray[Any], used: Any) -> tuple[Any, Any]:
+def _extremes(values: np.ndarray, used: Numbers) -> tuple[Any, Any]:
     least = np.fmin.reduce(values, axis=-1, initial=np.inf, where=used)
     return least, np.fmax.reduce(values, axis=-1, initial=-np.inf, where=used)

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxspline.data.arrays import ArrayLike, Host, as_numpy, read
 from jaxspline.data.dates import as_dates
+from jaxspline.support.types import Numbers
 
 # Past this many entries, a batch that is nearly all padding is refused.
 LARGE, MOST_PADDING = 10**8, 50
@@ -80,7 +81,7 @@ def _column(values: ArrayLike, name: str) -> Any:
     return np.ma.asarray(given) if given.dtype.kind in "iu" else host.minus()
 
 
-def _padded(values: Any, lengths: Any) -> Any:
+def _padded(values: Numbers, lengths: Any) -> Any:
     shape = (len(lengths), int(lengths.max()))
     if shape[0] * shape[1] > max(LARGE, MOST_PADDING * values.size):
         raise ValueError(

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxspline.support.batching import Shape
 from jaxspline.support.status import Status, first_fault
 
 
-def by_row(columns: Sequence[Any], grid: Shape, xp: Any = jnp) -> list[Any]:
+def by_row(columns: Sequence[Any], grid: Shape, xp: ModuleType = jnp) -> list[Any]:
     """Each column's entry in each row. On a grid the rows are all combinations of entries."""
     return [own.ravel() for own in xp.meshgrid(*columns, indexing="ij")] if grid else list(columns)
 
@@ -30,7 +31,7 @@ def usable_rows(
     y: Any,
     weights: Any,
     grid: Shape = (),
-    xp: Any = jnp,
+    xp: ModuleType = jnp,
     limit: float = np.inf,
 ) -> Any:
     """The rows that are neither absent nor at fault. A value as large as the limit is a fault."""

@@ -52,7 +52,7 @@ def _over_curves(function: Callable[..., Any], inputs: Any, shared: Any) -> Any:
 def _total_pulls(log_lam: Array, inputs: Any) -> list[Array]:
     criterion = inputs[2].rule
 
-    def pulls(_: Any, solver: Any, log_unit: Array, say: Array, target: Array, at: Array) -> Any:
+    def pulls(_: object, solver: Any, log_unit: Array, say: Array, target: Array, at: Array) -> Any:
         own = criteria.pulls(criterion, solver, at - log_unit, target)
         return [jnp.where(say > 0, say * pull, 0) for pull in own]
 

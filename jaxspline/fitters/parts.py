@@ -50,7 +50,7 @@ def fit_in_parts(
     axis = int(np.argmax(batch))
     size = max(PART_POINTS * batch[axis] // (math.prod(batch) * length), 1)
 
-    def part(tree: Any, shape: Shape, start: int) -> Any:
+    def part(tree: object, shape: Shape, start: int) -> Any:
         own = axis - len(batch) + len(shape)
         if own < 0 or shape[own] == 1:
             return tree

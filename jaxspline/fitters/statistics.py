@@ -1,5 +1,6 @@
 """The numbers of a fit that may be undefined although the fit is sound."""
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -47,7 +48,7 @@ def _swap(values: Any, hide: bool) -> Any:
         return placed_like(_swapped(on_host, hide, np), values)
 
 
-def _swapped(values: Any, hide: bool, xp: Any = jnp) -> Any:
+def _swapped(values: Any, hide: bool, xp: ModuleType = jnp) -> Any:
     if hide:
         return xp.where(xp.isnan(values), -np.inf, values)
     return xp.where(values == -np.inf, np.nan, values)

@@ -5,6 +5,7 @@ smooth curve a penalty pays less. Each fit is weighted by its residuals and its 
 constants were set by simulation on functions of both kinds.
 """
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -69,7 +70,7 @@ def average(ground: Ground, room: int, most_knots: Array) -> Average:
     return Average(knots, estimate, first_row(sets), of_sets.sum())
 
 
-def _smoother_knots(n: Any, xp: Any) -> Any:
+def _smoother_knots(n: Any, xp: ModuleType) -> Any:
     return xp.clip(n // 5, 36, 200)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -118,7 +119,7 @@ class _Plan(Pytree):
     n_interior: int | None = static()
     limit: int | None = static()
 
-    def most_knots(self, n: Any, xp: Any = jnp) -> Any:
+    def most_knots(self, n: Any, xp: ModuleType = jnp) -> Any:
         return xp.clip(n // 12, 40, 120) if self.limit is None else 0 * n + self.limit
 
     def room(self, size: int) -> int:
@@ -173,7 +174,7 @@ def _clean(data: Data, *fields: Any) -> Sample:
 
 
 @jax.custom_jvp
-def _without_derivatives(tree: Any) -> Any:
+def _without_derivatives(tree: object) -> Any:
     return tree
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
@@ -45,7 +46,7 @@ def per_exposure(
     return dataclasses.replace(observations, y=y, weights=weights)
 
 
-def _rates(parts: Sequence[Any], logged: bool, xp: Any) -> tuple[Any, Any]:
+def _rates(parts: Sequence[Any], logged: bool, xp: ModuleType) -> tuple[Any, Any]:
     y, weights, size = parts
     exposure = xp.exp(size) if logged else size
     # With no exposure a count of zero is an absent row, and any other is an infinite rate.

@@ -18,6 +18,7 @@ from jaxspline.bases.truncated import TruncatedPowerBasis
 from jaxspline.data.origin import Origin
 from jaxspline.support.arrays import is_traced
 from jaxspline.support.status import Status
+from jaxspline.support.types import Numbers
 
 # Adapted knots are this part even, so that no stretch of the range is left without any.
 EVEN_SHARE = 0.1
@@ -75,7 +76,7 @@ def for_each(basis: Basis, rows: int) -> Any:
     return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (rows, *leaf.shape)), basis)
 
 
-def subdivided(knots: Any, parts: int) -> Any:
+def subdivided(knots: Numbers, parts: int) -> Any:
     """Rows of knots with each span cut into equal parts. A repeated knot is repeated no further."""
     gaps, fractions = np.diff(knots), np.arange(parts) / parts
     kept = np.any(gaps > 0, axis=0)[:, None] | (fractions == 0)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -154,7 +153,7 @@ def _inverse(basis: Basis, coef: Array, slopes: Array, y: Array) -> Array:
     )
     y = jnp.where(valid, y, 0)
 
-    def solve(_: Any, start: Array) -> Array:
+    def solve(_: object, start: Array) -> Array:
         return _bisect(*stop_gradient((pieces, y)))
 
     def tangent_solve(linear: Callable[[Array], Array], change: Array) -> Array:

@@ -40,6 +40,7 @@ from jaxspline.support.devices import Argument
 from jaxspline.support.float64 import nearest_in
 from jaxspline.support.groups import Shortcut, map_in_groups
 from jaxspline.support.indexing import Batched
+from jaxspline.support.types import Numbers
 
 
 class Curve(Batched):
@@ -217,7 +218,7 @@ class PiecewisePolynomial(Curve):
     def knots(self) -> Any:
         return self.origin.restore(self._without_padding(self.pieces.knots))
 
-    def _without_padding(self, per_knot: Any) -> Any:
+    def _without_padding(self, per_knot: Numbers) -> Any:
         """Absent points leave copies of the last knot, which one curve need not show."""
         if self.batch_shape or out_of_reach(self):
             return per_knot

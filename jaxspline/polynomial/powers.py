@@ -1,6 +1,7 @@
 """Polynomials as coefficients of rising powers, on the last axis."""
 
 import math
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -44,7 +45,7 @@ def taylor(coef: Array, t: Array) -> Array:
     return jnp.stack([horner(differentiate(coef, k), t) / math.factorial(k) for k in orders], -1)
 
 
-def in_units_of_x(coef: Any, scale: Any, xp: Any = jnp) -> Any:
+def in_units_of_x(coef: Any, scale: Any, xp: ModuleType = jnp) -> Any:
     """From powers of t to powers of x = scale * t, which float32 may be unable to hold."""
     return xp.stack([per_unit(coef[..., k], scale, k) for k in range(coef.shape[-1])], axis=-1)
 

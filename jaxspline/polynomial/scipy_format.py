@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxspline.support.types import Numbers
 
-def to_ppoly(knots: Any, coef: Any, drift_terms: int | None) -> Any:
+
+def to_ppoly(knots: Numbers, coef: Numbers, drift_terms: int | None) -> Any:
     """From rising powers about each piece's left knot. Each tail becomes a span of its own."""
     from scipy.interpolate import PPoly
 

@@ -4,6 +4,7 @@ With k knots there are k + 1 pieces: the left tail, the k - 1 spans and the righ
 includes its left end, and the last span that has any width includes its right end too.
 """
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxspline.data.arrays import ArrayLike, Host, read
 from jaxspline.support.arrays import stored, take, with_value
 from jaxspline.support.exporting import exportable
 from jaxspline.support.status import Status
+from jaxspline.support.types import Numbers
 
 
 @exportable
@@ -40,7 +42,7 @@ def read_knots(knots: ArrayLike) -> Any:
     return values
 
 
-def in_order(knots: Any, xp: Any = jnp) -> Any:
+def in_order(knots: Numbers, xp: ModuleType = jnp) -> Any:
     width = knots[..., -1] - knots[..., 0]
     return (xp.diff(knots) >= 0).all(axis=-1) & (width > 0) & xp.isfinite(width)
 

@@ -195,11 +195,11 @@ def is_float(array: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(array), jnp.floating)
 
 
-def is_traced(*trees: Any) -> bool:
+def is_traced(*trees: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def out_of_reach(*trees: Any) -> bool:
+def out_of_reach(*trees: object) -> bool:
     """Whether NumPy cannot see these values: they are traced, or partly on other machines."""
     arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.Array)]
     return is_traced(arrays) or not all(

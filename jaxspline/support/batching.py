@@ -45,7 +45,7 @@ def vmapped(function: Callable[..., Result], *arguments: Argument) -> Result:
         axes.append(0 if varies else None)
         inner_shapes.append(shape[1:] if leads else shape)
 
-    def inner(*trees: Any) -> Result:
+    def inner(*trees: object) -> Result:
         return vmapped(function, *zip(trees, inner_shapes, strict=True))
 
     return jax.vmap(inner, in_axes=axes)(*trees)
@@ -71,11 +71,11 @@ def map_alike(function: Callable[[Any], Result], trees: Sequence[Any]) -> list[R
     return [results[place] for place in range(len(trees))]
 
 
-def first_row(tree: Any) -> Any:
+def first_row(tree: object) -> Any:
     return jax.tree.map(lambda leaf: leaf[0], tree)
 
 
-def rows_are_equal(tree: Any) -> Any:
+def rows_are_equal(tree: object) -> Any:
     return jnp.array([(leaf == leaf[:1]).all() for leaf in jax.tree.leaves(tree)], bool).all()
 
 

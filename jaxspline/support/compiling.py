@@ -9,7 +9,9 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 from jax.extend import core
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
+
+from jaxspline.support.types import Numbers
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -76,13 +78,13 @@ def under_trace() -> bool:
     return type(core.find_top_trace(())).__name__ != "EvalTrace"
 
 
-def fetch(values: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
+def fetch(values: Numbers, dtype: DTypeLike | None = None) -> np.ndarray:
     """Bring an array to the host on purpose, as `jax.device_get` does in ten times as long."""
     with jax.transfer_guard_device_to_host("allow"):
         return np.asarray(values, dtype)
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> NDArray[Any]:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Room that JAX's CPU back end reads in place. It copies any array not on a 64-byte line."""
     size = math.prod(shape) * dtype.itemsize
     room = np.empty(size + 64, np.uint8)

@@ -13,7 +13,7 @@ Argument = tuple[Any, Shape]
 Result = TypeVar("Result")
 
 
-def varying_like(tree: Result, *others: Any) -> Result:
+def varying_like(tree: Result, *others: object) -> Result:
     """Inside `shard_map`, mark a tree as differing between devices wherever anything given does."""
 
     def axes(leaf: Any) -> frozenset[Any]:
@@ -55,7 +55,7 @@ def on_own_devices(run: Callable[..., Result], *arguments: Argument) -> Result:
         pairs = zip(split[len(batch) - len(shape) :], shape, strict=True)
         return tuple(-(-size // math.prod(mesh.shape[a] for a in axes)) for axes, size in pairs)
 
-    def local(*trees: Any) -> Result:
+    def local(*trees: object) -> Result:
         return run(*zip(trees, map(share, shapes), strict=True))
 
     specs = tuple(map(spec, shapes))

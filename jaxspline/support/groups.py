@@ -89,7 +89,7 @@ class _Job(NamedTuple):
         )
 
 
-def _flatten(tree: Any, shape: Shape, batch: Shape) -> Argument:
+def _flatten(tree: object, shape: Shape, batch: Shape) -> Argument:
     """With no batch axis if all curves share it, or else with one."""
     rank, flat = len(shape), () if math.prod(shape) == 1 else (math.prod(batch),)
 
@@ -147,7 +147,7 @@ def _values(job: _Job, trees: tuple[Any, ...]) -> Any:
 
     @values.def_vmap
     def with_another_axis(size: int, batched: Any, trees: tuple[Any, ...]) -> Any:
-        def extend(tree: Any, mapped: Any, shape: Shape) -> Argument:
+        def extend(tree: object, mapped: Any, shape: Shape) -> Argument:
             if not any(jax.tree.leaves(mapped)):
                 return tree, shape
             leading = (size,) + (1,) * (rank - len(shape))

@@ -43,7 +43,7 @@ class Batched(Pytree):
         return self.batch_shape
 
 
-def select(tree: Any, positions: tuple[Any, ...]) -> Any:
+def select(tree: object, positions: tuple[Any, ...]) -> Any:
     """From leaves that start with these batch axes, of which any may have length one."""
     if not positions:
         return tree
@@ -59,7 +59,7 @@ def _within(leaf: Any, positions: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 @compiled
-def _select_on_device(tree: Any, positions: tuple[Any, ...]) -> Any:
+def _select_on_device(tree: object, positions: tuple[Any, ...]) -> Any:
     def rows(leaf: Array) -> Array:
         sharding = jax.typeof(leaf).sharding
         if not sharding.mesh.explicit_axes:

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.lax import stop_gradient
 
 from jaxspline.support.arrays import near_host, only_if
+from jaxspline.support.types import Numbers
 
 
 @jax.custom_jvp
@@ -28,12 +29,12 @@ def _sort_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return jax.jvp(jnp.sort, primals, tangents)
 
 
-def host_order(x: Any) -> Any:
+def host_order(x: Numbers) -> Any:
     """The stable order of each row if NumPy can see the values at no cost, or else None."""
     return stable_order(np.asarray(x)) if near_host(x) else None
 
 
-def stable_order(x: Any) -> Any:
+def stable_order(x: Numbers) -> Any:
     """Of the last axis of a NumPy array. NaN may stand anywhere in it."""
     if x.ndim > 1:
         if (x[..., 1:] >= x[..., :-1]).all() or not (x < np.fmax.accumulate(x, axis=-1)).any():

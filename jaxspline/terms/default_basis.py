@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from jaxspline.data.sample import Data
 from jaxspline.support.batching import Shape
 from jaxspline.support.compiling import compiled
 from jaxspline.support.groups import map_in_groups
+from jaxspline.support.types import Numbers
 
 DEFAULT_KNOTS = 38
 # An x is a stray if it lies this many times as far beyond the outer deciles as they do apart.
@@ -38,7 +40,7 @@ def default_basis(origin: Origin, data: Data, penalty: Penalty) -> Basis:
     return bsplines_on(origin, knots, 3 if even else max(3, penalty.order))
 
 
-def bsplines_on(origin: Origin, offsets: Any, degree: int) -> Basis:
+def bsplines_on(origin: Origin, offsets: Numbers, degree: int) -> Basis:
     if np.shape(origin.high) != offsets.shape[:-1]:
         origin = jax.tree.map(lambda part: np.broadcast_to(part, offsets.shape[:-1]), origin)
     return BSplineBasis._assemble(
@@ -62,7 +64,7 @@ def _knots(
     *,
     grid: Shape,
     placements: Sequence[Placement | None],
-    xp: Any,
+    xp: ModuleType,
 ) -> list[Any]:
     usable = usable_rows(columns, y, weights, grid, xp)
     return [
@@ -71,7 +73,7 @@ def _knots(
     ]
 
 
-def _among(x: Any, used: Any, placement: Placement, xp: Any) -> Any:
+def _among(x: Numbers, used: Numbers, placement: Placement, xp: ModuleType) -> Any:
     first = (0,) * (used.ndim - 1)
     if xp is np and first and used.size and x.ndim == 1 and (used == used[first]).all():
         knots = _among(x, used[first], placement, np)

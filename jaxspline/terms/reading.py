@@ -37,7 +37,7 @@ class AskedTerms(NamedTuple):
     columns: list[Values | Factor]
 
     @staticmethod
-    def read(bases: Any, table: Table) -> "AskedTerms":
+    def read(bases: object, table: Table) -> "AskedTerms":
         asked, groups = parse_bases(bases, len(table.columns))
         alone = np.repeat(groups, groups) == 1
         columns: list[Values | Factor] = []
@@ -101,7 +101,7 @@ class AskedTerms(NamedTuple):
         return kind._of(axes, self.groups, self.table.names), data
 
 
-def parse_bases(bases: Any, count: int) -> tuple[list[Any], list[int]]:
+def parse_bases(bases: object, count: int) -> tuple[list[Any], list[int]]:
     """What was asked for each column, and the number of columns in each term."""
     if not isinstance(bases, Sequence) or isinstance(bases, str):
         bases = [bases] * (1 if isinstance(bases, TensorBasis) else count)

@@ -1,7 +1,5 @@
 """`regression_spline`: least squares on a basis, and the number of knots by cross-validation."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -41,7 +39,7 @@ def regression_spline(
     df: int | None = None,
     weights: ArrayLike | None = None,
     degree: int | None = None,
-    validation: Any = 5,
+    validation: object = 5,
     max_interior: int = 20,
     key: Array | None = None,
 ) -> Fit:
