@@ -84,6 +84,10 @@ def sequential_steps(jaxpr):
     total = 0
     for equation in jaxpr.eqns:
         inner = sum(map(sequential_steps, jaxprs_in_params(equation.params)))
+        if equation.primitive.name == "jaxspline_region":
+            with equation.params["kind"].scope():
+                contents = equation.params["contents"].trace(*(v.aval for v in equation.invars))
+            inner = sequential_steps(contents.jaxpr)
         is_scan = equation.primitive.name == "scan"
         total += equation.params["length"] * max(inner, 1) if is_scan else inner
     return total

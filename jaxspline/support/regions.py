@@ -106,9 +106,7 @@ class Region(NamedTuple):
         if self.accepts(jaxpr):
             types = tuple(closed.out_avals)
             own = whole and flat_whole
-            results = _region.bind(
-                *operands, contents=contents, whole=own, types=types, kind=self, jaxpr=jaxpr
-            )
+            results = _region.bind(*operands, contents=contents, whole=own, types=types, kind=self)
         else:
             results = contents(*operands)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -152,7 +150,6 @@ def _jvp(
     whole: Flat | None,
     kind: Region,
     types: Any,
-    jaxpr: object,
 ) -> tuple[list[Array], list[Any]]:
     places = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
     tangents, moving = [tangents[i] for i in places], list[int]()
@@ -189,9 +186,7 @@ def _jvp(
         values, linear = kind.run(linearize)
         changes = kind.run(apply, linear, operands, tangents, whole=lambda _, *own: both(*own)[1])
     else:
-        values = _region.bind(
-            *operands, contents=contents, whole=whole, types=types, kind=kind, jaxpr=jaxpr
-        )
+        values = _region.bind(*operands, contents=contents, whole=whole, types=types, kind=kind)
         changes = kind.run(lambda: both(operands, tangents)[1])
     probed = True
     return values, _replaced([ad.Zero(own.to_tangent_aval()) for own in types], moving, changes)
@@ -232,7 +227,6 @@ def _batch(
     whole: Flat | None,
     kind: Region,
     types: Any,
-    jaxpr: object,
 ) -> tuple[list[Array], list[int | None]]:
     if not kind.lanes:
         mapped = partial(jax.vmap, in_axes=tuple(axes))
