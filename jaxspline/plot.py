@@ -4,7 +4,8 @@ Each function draws on `ax` if it is given, or else on a new figure, and returns
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -18,6 +19,10 @@ from jaxspline.data.tables import Table, match_table
 from jaxspline.support.checks import one_of
 from jaxspline.support.types import Numbers
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.typing import ColorType
+
 POINTS = 500
 
 
@@ -28,9 +33,9 @@ def fit(
     *,
     level: float | None = 0.95,
     deriv: int = 0,
-    ax: Any = None,
+    ax: "Axes | None" = None,
     **style: Any,
-) -> Any:
+) -> "Axes":
     """One fit with its band and knots, and the data if they are given.
 
     A fit with a family is drawn on the data's scale, so give y as rates or proportions. Points
@@ -63,7 +68,7 @@ def fit(
     return ax
 
 
-def basis(basis: js.Basis, *, deriv: int = 0, ax: Any = None) -> Any:
+def basis(basis: js.Basis, *, deriv: int = 0, ax: "Axes | None" = None) -> "Axes":
     """Each function of a basis, or a derivative of each, and the knots."""
     if not isinstance(basis, js.Basis) or basis.batch_shape:
         raise TypeError(f"basis must be one basis for one axis, found {basis!r}.")
@@ -79,9 +84,9 @@ def criterion(
     basis: js.Basis | None = None,
     *,
     lam: str = "reml",
-    ax: Any = None,
+    ax: "Axes | None" = None,
     **options: Any,
-) -> Any:
+) -> "Axes":
     """The score "reml" or "gcv" against λ, with the chosen λ marked and df along the top.
 
     Args:
@@ -116,7 +121,7 @@ def criterion(
     return ax
 
 
-def history(tuned: js.Tuned, *, axes: Any = None) -> Any:
+def history(tuned: js.Tuned, *, axes: "Sequence[Axes] | None" = None) -> "Sequence[Axes]":
     """The held-out loss, λ and the knots' paths over the steps of `tune`, on three axes."""
     _check_single(tuned.fit)
     path = tuned.history
@@ -135,7 +140,9 @@ def history(tuned: js.Tuned, *, axes: Any = None) -> Any:
     return axes
 
 
-def batch(fits: js.Fit, *, most: int = 200, deriv: int = 0, ax: Any = None, **style: Any) -> Any:
+def batch(
+    fits: js.Fit, *, most: int = 200, deriv: int = 0, ax: "Axes | None" = None, **style: Any
+) -> "Axes":
     """The curves of a batch, each over its own range. Failed ones are left out.
 
     Args:
@@ -155,7 +162,7 @@ def batch(fits: js.Fit, *, most: int = 200, deriv: int = 0, ax: Any = None, **st
 
 def terms(
     model: js.AdditiveFit, X: ArrayLike | None = None, *, level: float = 0.95, axes: Any = None
-) -> Any:
+) -> "Sequence[Axes]":
     """Each term of an additive model, on the link's scale, with any X along the top.
 
     A tensor term is a map over its first two columns, with any others at their middle.
@@ -195,7 +202,7 @@ def terms(
     return axes
 
 
-def _map(term: js.Fit, ax: Any, bases: Any) -> None:
+def _map(term: js.Fit, ax: "Axes", bases: Sequence[js.Basis]) -> None:
     across = [_across(axis, 60) for axis in bases]
     grids = np.meshgrid(*across[:2], *(at[30:31] for at in across[2:]))
     points = Table([grid.ravel() for grid in grids], None)
@@ -207,7 +214,7 @@ def _map(term: js.Fit, ax: Any, bases: Any) -> None:
     ax.figure.colorbar(mesh, ax=ax)
 
 
-def _check_single(fit: Any) -> None:
+def _check_single(fit: js.Fit) -> None:
     if not isinstance(fit, js.Fit):
         raise TypeError(f"this draws a js.Fit, found {type(fit).__name__}.")
     if fit.batch_shape or isinstance(fit, js.AdditiveFit):
@@ -225,7 +232,7 @@ def _axes(ax: Any, subject: Any = None) -> Any:
     return ax
 
 
-def _across(subject: Any, count: int = POINTS) -> Any:
+def _across(subject: js.Basis | js.Spline, count: int = POINTS) -> np.ndarray:
     """Even points from the first knot to the last, for each curve."""
     knots = np.asarray(subject.knots)
     knots = knots if knots.dtype.kind == "M" else knots.astype(float)
@@ -233,13 +240,13 @@ def _across(subject: Any, count: int = POINTS) -> Any:
     return np.minimum(lo + width * np.linspace(0, 1, count), knots[..., -1:])
 
 
-def _plottable(values: ArrayLike, name: str) -> Any:
+def _plottable(values: ArrayLike, name: str) -> np.ndarray:
     values = read(values, name, dates=True)
     if not isinstance(values, Host):
         return np.asarray(values)
     return as_dates(values.value, values.remainder) if values.dated else values.minus()
 
 
-def _rug(ax: Any, x: Numbers, colour: Any, top: bool = False) -> None:
+def _rug(ax: "Axes", x: Numbers, colour: "ColorType", top: bool = False) -> None:
     ends = (0.975, 1) if top else (0, 0.03)
     ax.vlines(x, *ends, transform=ax.get_xaxis_transform(), color=colour, linewidth=0.8)

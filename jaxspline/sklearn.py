@@ -15,6 +15,7 @@ import jaxspline as js
 from jaxspline.bases.lookups import by_term
 from jaxspline.bases.unpenalized import Line
 from jaxspline.data.arrays import ArrayLike
+from jaxspline.likelihoods.losses import Tilted
 from jaxspline.support.checks import one_of
 from jaxspline.terms.reading import parse_bases
 
@@ -43,7 +44,7 @@ class SplineRegressor(RegressorMixin, BaseEstimator):
         bases: Any = None,
         lam: Any = "reml",
         family: str = "gaussian",
-        loss: Any = "squared",
+        loss: str | Tilted = "squared",
         shape: str | None = None,
     ) -> None:
         self.n_interior = n_interior
@@ -91,7 +92,7 @@ class SplineRegressor(RegressorMixin, BaseEstimator):
             for term in columns
         ]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """As NumPy arrays, since JAX would round its own when they are unpickled."""
         state = dict(super().__getstate__())
         return state | ({"fit_": jax.device_get(state["fit_"])} if "fit_" in state else {})
@@ -127,14 +128,14 @@ class SplineTransformer(TransformerMixin, BaseEstimator):
         *,
         kind: str = "bspline",
         degree: int = 3,
-        knots: Any = "quantile",
+        knots: str | ArrayLike = "quantile",
     ) -> None:
         self.n_interior = n_interior
         self.kind = kind
         self.degree = degree
         self.knots = knots
 
-    def fit(self, X: ArrayLike, y: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: object = None) -> Self:
         X = validate_data(self, X, dtype=np.float64)
         with jax.enable_x64(True):
             self.bases_ = [self._basis(column) for column in X.T]

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -37,6 +37,7 @@ from jaxspline.support.compiling import FEW_NUMBERS, compiled
 from jaxspline.support.indexing import Batched
 from jaxspline.support.pytree import static
 from jaxspline.support.status import Status
+from jaxspline.support.types import EitherArray, Numbers, Result
 
 MAX_DEGREE = 15
 # Of a dense design or penalty: 4 GB in float32.
@@ -55,7 +56,7 @@ class Basis(Batched):
     """A space of curves. A subclass gives `size`, `_on_spans` and `_power_coefficients`."""
 
     # The knots, measured from the origin.
-    offsets: Any
+    offsets: EitherArray
     origin: Origin
     degree: int = static()
     extrapolate: str = static()
@@ -93,7 +94,7 @@ class Basis(Batched):
     def _differentiate(self, working: Array) -> tuple["Basis", Array]:
         raise NotImplementedError
 
-    def _valid(self, xp: ModuleType = jnp) -> Any:
+    def _valid(self, xp: ModuleType = jnp) -> Array:
         return in_order(self.offsets, xp)
 
     # A basis whose own coefficients are ill-conditioned keeps working ones beside them.
@@ -101,7 +102,7 @@ class Basis(Batched):
     def _working_of(self, coef: Values, dtype: np.dtype) -> Values:
         return coef
 
-    def _coef_of(self, working: Array, level: Origin) -> Any:
+    def _coef_of(self, working: Array, level: Origin) -> Numbers:
         return level.restore(working)
 
     def _penalty_root(self, penalty: penalties.Penalty) -> Array:
@@ -112,7 +113,7 @@ class Basis(Batched):
         return self._live_at(x, deriv)
 
     @property
-    def knots(self) -> Any:
+    def knots(self) -> Numbers:
         """The knots, ends included: NumPy float64 or dates where a JAX array would lose digits."""
         return self.origin.restore(self.offsets)
 
@@ -177,7 +178,7 @@ class Basis(Batched):
         return self.origin.locate(x, dtype, name, self._cycle)
 
     @property
-    def _cycle(self) -> Any:
+    def _cycle(self) -> EitherArray | None:
         return self.offsets if self.periodic else None
 
     # The methods below take one row of knots.
@@ -271,8 +272,8 @@ class Basis(Batched):
         return False
 
 
-def at_points(function: Callable[[Basis, Array], Any], basis: Basis, points: Points) -> Any:
-    def one(basis: Basis, points: Points) -> Any:
+def at_points(function: Callable[[Basis, Array], Result], basis: Basis, points: Points) -> Result:
+    def one(basis: Basis, points: Points) -> Result:
         return function(basis, basis.origin.offsets(points, basis._cycle))
 
     basis, points = common_precision((basis, points))

@@ -23,7 +23,7 @@ from jaxspline.support.checks import whole_number
 from jaxspline.support.compiling import compiled, sends_constants
 from jaxspline.support.sorting import sort
 from jaxspline.support.status import Status
-from jaxspline.support.types import Numbers
+from jaxspline.support.types import EitherArray, Numbers
 
 # A number of knots, or several: then each gets a row, padded with copies of the last knot.
 Count = int | tuple[int, ...]
@@ -31,7 +31,7 @@ Count = int | tuple[int, ...]
 LEAST_GAP = 1e-3
 
 
-def uniform_knots(lo: ArrayLike, hi: ArrayLike, n_interior: int) -> Any:
+def uniform_knots(lo: ArrayLike, hi: ArrayLike, n_interior: int) -> Numbers:
     """`n_interior` evenly spaced knots between `lo` and `hi`, and those two ends.
 
     >>> js.uniform_knots(0, 1, 3)
@@ -41,7 +41,7 @@ def uniform_knots(lo: ArrayLike, hi: ArrayLike, n_interior: int) -> Any:
     return _between(lo, hi, Host(np.linspace(0, 1, count)), lambda fractions, xp: fractions)
 
 
-def quantile_knots(x: ArrayLike, n_interior: int) -> Any:
+def quantile_knots(x: ArrayLike, n_interior: int) -> Numbers:
     """Distinct knots at evenly spaced quantiles of x, from its least value to its greatest.
 
     Where ties would make two knots coincide, the quantiles are those of the distinct values.
@@ -70,7 +70,7 @@ def quantile_knots(x: ArrayLike, n_interior: int) -> Any:
 
 def knots_from_logits(
     logits: ArrayLike, lo: ArrayLike, hi: ArrayLike, *, min_gap: float = 0.0
-) -> Any:
+) -> Numbers:
     """Ordered knots from any reals: k + 1 logits give k interior knots, and the two ends.
 
     The gaps, as fractions of the range, are `min_gap + (1 - (k + 1) * min_gap) * softmax(logits)`.
@@ -86,7 +86,7 @@ def knots_from_logits(
     if isinstance(values, Host) and values.ndim == 1 and not np.isfinite(values.value.max()):
         raise ValueError(f"logits must not hold NaN or inf, found {values.value}.")
 
-    def fractions(logits: Numbers, xp: ModuleType) -> Any:
+    def fractions(logits: Numbers, xp: ModuleType) -> Numbers:
         ok = xp.isfinite(logits.max(axis=-1, keepdims=True))
         logits = xp.where(ok, logits, 0)
         shares = xp.exp(logits - _constant(logits.max(axis=-1, keepdims=True), xp))
@@ -97,7 +97,7 @@ def knots_from_logits(
 
 
 @sends_constants
-def knots_to_logits(knots: ArrayLike, *, min_gap: float = 0.0) -> Any:
+def knots_to_logits(knots: ArrayLike, *, min_gap: float = 0.0) -> Numbers:
     """Logits, with mean zero, that `knots_from_logits` turns back into these knots.
 
     A gap of `min_gap` or less, as at a repeated knot, gets a very negative finite logit.
@@ -107,7 +107,7 @@ def knots_to_logits(knots: ArrayLike, *, min_gap: float = 0.0) -> Any:
     """
     values = read_knots(knots)
     _free_fraction(min_gap, values.shape[-1] - 1)
-    xp: Any
+    xp: ModuleType
     if isinstance(values, Host):
         xp, offsets = np, Origin.split(values, np.dtype(np.float64))[1]
     else:
@@ -120,7 +120,7 @@ def knots_to_logits(knots: ArrayLike, *, min_gap: float = 0.0) -> Any:
     return xp.where(ok, centred, np.nan)
 
 
-def spread(lo: Numbers, hi: Numbers, fractions: Numbers, xp: ModuleType = jnp) -> Any:
+def spread(lo: Numbers, hi: Numbers, fractions: Numbers, xp: ModuleType = jnp) -> EitherArray:
     """Knots at rising fractions of the range, with exact ends and in order despite rounding."""
     lo, hi, fractions = xp.broadcast_arrays(*_align(lo[..., None], hi[..., None], fractions))
     ok = (hi > lo) & xp.isfinite(hi - lo + fractions).all(axis=-1, keepdims=True)
@@ -144,7 +144,7 @@ def stretch_gaps(knots: Array, moves: Array) -> Array:
     return jnp.where(knots == knots[-1], knots, moved)
 
 
-def _align(*arrays: Any) -> list[Any]:
+def _align(*arrays: Numbers) -> list[Numbers]:
     rank = max(array.ndim for array in arrays)
     return [array[(None,) * (rank - array.ndim)] for array in arrays]
 
@@ -178,7 +178,7 @@ def _free_fraction(min_gap: float, gaps: int) -> float:
     return 1 - gaps * min_gap
 
 
-def _constant(value: Any, xp: ModuleType) -> Any:
+def _constant(value: Numbers, xp: ModuleType) -> Numbers:
     return value if xp is np else stop_gradient(value)
 
 
@@ -188,7 +188,7 @@ def widen(lo: Any, hi: Any, xp: Any = jnp) -> tuple[Any, Any]:
     return lo - margin, hi + margin
 
 
-def _quantiles(ordered: Numbers, counts: Count, xp: ModuleType) -> Any:
+def _quantiles(ordered: Numbers, counts: Count, xp: ModuleType) -> EitherArray:
     """Knots from sorted rows with NaN last."""
     rises = ordered[..., 1:] > ordered[..., :-1]
     rank = xp.cumsum(xp.concatenate([xp.zeros_like(ordered[..., :1], bool), rises], axis=-1), -1)
@@ -198,7 +198,7 @@ def _quantiles(ordered: Numbers, counts: Count, xp: ModuleType) -> Any:
     count = count[(None,) * (ordered.ndim - count.ndim)]
     steps = np.minimum(np.arange(count.max(), dtype=np.int32), count - 1)
 
-    def interpolate(size: Any, value_at: Callable[[Any], Any]) -> Any:
+    def interpolate(size: Numbers, value_at: Callable[[Numbers], Numbers]) -> Numbers:
         # The position steps * (size - 1) / (count - 1), in integers that do not overflow.
         last = xp.maximum(size - 1, 0)
         whole, part = xp.divmod(last, count - 1)
@@ -209,10 +209,10 @@ def _quantiles(ordered: Numbers, counts: Count, xp: ModuleType) -> Any:
             rest.astype(ordered.dtype) / (count - 1).astype(ordered.dtype)
         )
 
-    def at(index: Any) -> Any:
+    def at(index: Numbers) -> Numbers:
         return xp.take_along_axis(ordered, index, axis=-1)
 
-    def at_distinct(index: Any) -> Any:
+    def at_distinct(index: Numbers) -> Numbers:
         search = xp.vectorize(xp.searchsorted, signature="(n),(k)->(k)")
         return at(search(rank, index))
 
@@ -232,7 +232,7 @@ def count_distinct(x: Array) -> Array:
     return (jnp.diff(ordered, prepend=-jnp.inf) > 0).sum(dtype=x.dtype)
 
 
-def host_quantiles(x: Numbers, count: Count) -> Any:
+def host_quantiles(x: Numbers, count: Count) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         return _quantiles(np.sort(x, axis=-1), count, np)
 

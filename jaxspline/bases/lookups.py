@@ -110,7 +110,11 @@ class Lookups(Pytree):
         return map_chunks(on_chunk, *x)
 
     def variance(
-        self, root: Array, x: Sequence[Array], deriv: Orders | None = None, unit: Any = 1.0
+        self,
+        root: Array,
+        x: Sequence[Array],
+        deriv: Orders | None = None,
+        unit: Array | float = 1.0,
     ) -> Array:
         """Of `unit` times the values, if the coefficients' covariance is `root @ root.T`."""
 

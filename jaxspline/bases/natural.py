@@ -1,7 +1,6 @@
 """The natural cubic spline basis."""
 
 from types import ModuleType
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -36,7 +35,7 @@ class NaturalBasis(Basis):
     def _nonnegative(self) -> bool:
         return False
 
-    def _valid(self, xp: ModuleType = jnp) -> Any:
+    def _valid(self, xp: ModuleType = jnp) -> Array:
         knots = self.offsets
         return in_order(knots, xp) & (knots[1] > knots[0]) & (knots[-1] > knots[-2])
 

@@ -2,7 +2,7 @@
 
 import math
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -80,7 +80,7 @@ class Penalty(NamedTuple):
             exists, own[1], spare.null_space(basis)
         )
 
-    def exists(self, basis: Space, xp: ModuleType = jnp) -> Any:
+    def exists(self, basis: Space, xp: ModuleType = jnp) -> Array:
         """Whether the basis is smooth enough for this penalty at every interior knot."""
         knots, too_many = basis.offsets, basis.degree - self.order + 2
         if self.kind == "difference" or not self.order or knots.size < too_many:

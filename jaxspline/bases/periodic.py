@@ -1,7 +1,6 @@
 """The periodic B-spline basis."""
 
 from types import ModuleType
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +15,7 @@ from jaxspline.support.arrays import safe_divide
 from jaxspline.support.types import Numbers
 
 
-def extend(knots: Numbers, degree: int, xp: ModuleType = jnp) -> Any:
+def extend(knots: Numbers, degree: int, xp: ModuleType = jnp) -> Array:
     """The knots with `degree` more from the neighbouring periods at each end."""
     spans = len(knots) - 1
     place = np.arange(-degree, spans + degree + 1)

@@ -1,7 +1,6 @@
 """The Cox-de Boor recursion, run once a span on polynomials in place of numbers."""
 
 from types import ModuleType
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -55,7 +54,7 @@ def cox_de_boor(windows: Array, frame: Frame) -> Array:
     return lax.scan(raise_degree, start, ends)[0]  # type: ignore[arg-type]
 
 
-def power_coefficients(windows: Array, count: int, xp: ModuleType = jnp) -> Any:
+def power_coefficients(windows: Array, count: int, xp: ModuleType = jnp) -> Array:
     """The B-spline coefficients of 1, x, x**2, ..., by Marsden's identity.
 
     The coefficient of x**k is the mean of all products of k of a function's inner knots, which

@@ -1,6 +1,6 @@
 """To and from SciPy's `BSpline`."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,8 +10,11 @@ from jaxspline.bases.periodic import PeriodicBasis, extend
 from jaxspline.data.origin import Origin
 from jaxspline.support.types import Numbers
 
+if TYPE_CHECKING:
+    from scipy.interpolate import BSpline
 
-def to_bspline(basis: Basis, working: Any, level: Origin) -> Any:
+
+def to_bspline(basis: Basis, working: Numbers, level: Origin) -> "BSpline":
     """From a B-spline or periodic basis with the batch shape of its coefficients."""
     from scipy.interpolate import BSpline
 
@@ -32,7 +35,7 @@ def to_bspline(basis: Basis, working: Any, level: Origin) -> Any:
     return BSpline(knots, coef, degree, extrapolates, axis=-1)
 
 
-def from_bspline(bspline: Any) -> tuple[Basis, Any]:
+def from_bspline(bspline: "BSpline") -> tuple[Basis, np.ndarray]:
     """A basis on SciPy's base interval, and the coefficients in it."""
     if not all(hasattr(bspline, name) for name in ("t", "c", "k", "extrapolate")):
         raise TypeError(
@@ -60,7 +63,7 @@ def from_bspline(bspline: Any) -> tuple[Basis, Any]:
     ), coef
 
 
-def _clamp_left(t: Any, coef: Numbers, degree: int) -> None:
+def _clamp_left(t: np.ndarray, coef: Numbers, degree: int) -> None:
     """Insert the first knot of the base interval until it stands `degree + 1` times, in place."""
     for level in range(1, degree + 1):
         for i in range(degree + 1 - level):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,10 @@ from jaxspline.support.compiling import FEW_NUMBERS, compiled
 from jaxspline.support.devices import Argument
 from jaxspline.support.groups import Shortcut, map_in_groups
 from jaxspline.support.indexing import select
+from jaxspline.support.types import Numbers, Position, PyTree, Result
+
+if TYPE_CHECKING:
+    from scipy.interpolate import BSpline
 
 
 class Spline(Curve):
@@ -53,7 +57,7 @@ class Spline(Curve):
 
     basis: Basis
     # The coefficients less the level.
-    working: Any
+    working: Array
 
     def __init__(self, basis: Basis, coef: ArrayLike) -> None:
         values = read_coef(coef, check_basis(basis))
@@ -66,12 +70,12 @@ class Spline(Curve):
         self._set(basis=basis, working=working, level=level)
 
     @property
-    def coef(self) -> Any:
+    def coef(self) -> Numbers:
         """The coefficients: NumPy float64 if they lie on an offset too large for a JAX array."""
         return self.basis._coef_of(self.working, self.level)
 
     @property
-    def knots(self) -> Any:
+    def knots(self) -> Numbers:
         return self.basis.knots
 
     @property
@@ -126,15 +130,15 @@ class Spline(Curve):
     def _nan_unless(self, ok: Array) -> "Spline":
         return self._replace(working=nan_unless(ok, self.working))
 
-    def _select(self, positions: tuple[Any, ...]) -> "Spline":
-        def rows(tree: object, rank: int) -> Any:
+    def _select(self, positions: tuple[Position, ...]) -> "Spline":
+        def rows(tree: object, rank: int) -> PyTree:
             return select(tree, positions[len(positions) - rank :])
 
         own = rows((self.working, self.level), self.working.ndim - 1)
         return assemble_spline(rows(self.basis, len(self.basis.batch_shape)), *own)
 
-    def _map(self, function: Callable[..., Any], *arguments: tuple[Any, Shape]) -> Any:
-        def one(basis: Basis, own: tuple[Array, Origin], *rest: Any) -> Any:
+    def _map(self, function: Callable[..., Result], *arguments: tuple[PyTree, Shape]) -> Result:
+        def one(basis: Basis, own: tuple[Array, Origin], *rest: object) -> Result:
             return function(assemble_spline(basis, *own), *rest)
 
         basis, working, level = common_precision((self.basis, self.working, self.level))
@@ -158,7 +162,7 @@ class Spline(Curve):
         """The derivative, as a spline of lower degree on the same knots."""
         return _derivative(self, whole_number(order, "order"))
 
-    def to_scipy(self) -> Any:
+    def to_scipy(self) -> "BSpline":
         """The same curve as a `scipy.interpolate.BSpline`, with dates as days since 1970.
 
         SciPy has no linear, constant or zero extrapolation, so those become NaN.
@@ -166,19 +170,19 @@ class Spline(Curve):
         return scipy_format.to_bspline(*_in_bsplines(self))
 
     @staticmethod
-    def from_scipy(bspline: Any) -> "Spline":
+    def from_scipy(bspline: "BSpline") -> "Spline":
         """The same curve as a `scipy.interpolate.BSpline`, clamped or not, on its base interval."""
         return Spline(*scipy_format.from_bspline(bspline))
 
     @property
-    def _cycle(self) -> Any:
+    def _cycle(self) -> Numbers | None:
         return self.basis._cycle
 
     def _describe(self) -> str:
         return f"{self.basis!r}{batch_note(self)}"
 
 
-def check_basis(basis: Any) -> Basis:
+def check_basis(basis: object) -> Basis:
     if not isinstance(basis, Basis):
         raise TypeError(
             f"basis must be a basis such as js.BSplineBasis(knots), found {type(basis).__name__}."

@@ -1,7 +1,6 @@
 """A function of several inputs in a basis."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -18,6 +17,7 @@ from jaxspline.support.arrays import common_precision, nan_unless
 from jaxspline.support.batching import Shape, map_batch, with_queries
 from jaxspline.support.compiling import FEW_NUMBERS, compiled, sends_constants
 from jaxspline.support.indexing import Batched, select
+from jaxspline.support.types import Numbers, Position
 
 
 class Surface(Batched):
@@ -35,7 +35,7 @@ class Surface(Batched):
 
     basis: AdditiveBasis
     # The coefficients less the level.
-    working: Any
+    working: Array
     level: Origin
 
     def __init__(self, basis: AdditiveBasis, coef: ArrayLike) -> None:
@@ -49,7 +49,7 @@ class Surface(Batched):
 
     @property
     @sends_constants
-    def coef(self) -> Any:
+    def coef(self) -> Numbers:
         """The coefficients. With several terms, the first holds the intercept."""
         first = self.basis._term_sizes()[0]
         head = self.level.restore(self.working[..., :first])
@@ -85,7 +85,7 @@ class Surface(Batched):
     def _nan_unless(self, ok: Array) -> "Surface":
         return self._replace(working=nan_unless(ok, self.working))
 
-    def _select(self, positions: tuple[Any, ...]) -> "Surface":
+    def _select(self, positions: tuple[Position, ...]) -> "Surface":
         rank = len(positions)
         working, level = select(
             (self.working, self.level), positions[rank + 1 - self.working.ndim :]

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Hashable, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ from jaxspline.support.checks import whole_number
 from jaxspline.support.compiling import compiled, sends_constants
 from jaxspline.support.indexing import Batched
 from jaxspline.support.pytree import Pytree, static
+from jaxspline.support.types import Numbers
 
 
 class Coordinates(Pytree):
@@ -56,11 +57,13 @@ class AdditiveBasis(Batched):
     names: tuple[str, ...] | None = static(default=None)
 
     @classmethod
-    def _of(cls, axes: Sequence[Basis], groups: Sequence[int], names: Any = None) -> Self:
+    def _of(
+        cls, axes: Sequence[Basis], groups: Sequence[int], names: Sequence[Hashable] | None = None
+    ) -> Self:
         batch = batch_shape(**{f"basis {i}": axis.batch_shape for i, axis in enumerate(axes)})
 
         def spread(axis: Basis) -> Basis:
-            def repeat(leaf: Any) -> Any:
+            def repeat(leaf: Numbers) -> Numbers:
                 xp = jnp if isinstance(leaf, jax.Array) else np
                 return xp.broadcast_to(leaf, batch + np.shape(leaf)[len(axis.batch_shape) :])
 

@@ -2,7 +2,6 @@
 
 import math
 from types import ModuleType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from jaxspline.polynomial import powers
 from jaxspline.support.arrays import matmul, nan_unless, out_of_reach, safe_sqrt, take
 from jaxspline.support.batching import map_batch
 from jaxspline.support.compiling import compiled, sends_constants
-from jaxspline.support.types import Numbers
+from jaxspline.support.types import EitherArray, Numbers
 
 
 class TruncatedPowerBasis(BSplineBasis):
@@ -36,7 +35,7 @@ class TruncatedPowerBasis(BSplineBasis):
     def __init__(self, knots: ArrayLike, degree: int = 3) -> None:
         self._start(knots, degree, "polynomial")
 
-    def _exponents(self, knots: Numbers, xp: ModuleType = jnp) -> tuple[Any, Any]:
+    def _exponents(self, knots: Numbers, xp: ModuleType = jnp) -> tuple[EitherArray, EitherArray]:
         """For each interior knot, the index of its first copy and its power (negative if none)."""
         first = (knots[..., None, :] < knots[..., 1:-1, None]).sum(axis=-1)
         index = xp.arange(1, knots.shape[-1] - 1, dtype=first.dtype)[(None,) * (knots.ndim - 1)]
@@ -60,7 +59,9 @@ class TruncatedPowerBasis(BSplineBasis):
         indices = jnp.broadcast_to(jnp.arange(self.size, dtype=jnp.int32), values.shape)
         return indices, nan_unless(valid[..., None], values)
 
-    def _change_of_basis(self, knots: Numbers, start: Any, xp: ModuleType = jnp) -> Any:
+    def _change_of_basis(
+        self, knots: Numbers, start: EitherArray, xp: ModuleType = jnp
+    ) -> EitherArray:
         """The B-spline coefficients of each function, in columns, for x = start + offset."""
         ends = [(0, 0)] * (knots.ndim - 1) + [(self.degree, self.degree)]
         window = np.add.outer(np.arange(self.size), np.arange(1, self.degree + 1))
@@ -94,7 +95,7 @@ class TruncatedPowerBasis(BSplineBasis):
         return _to_bsplines(self, cast(coef, dtype))
 
     @sends_constants
-    def _coef_of(self, working: Array, level: Origin) -> Any:
+    def _coef_of(self, working: Array, level: Origin) -> Numbers:
         """In NumPy float64 unless traced: float32 cannot hold a curve in these coefficients."""
         taylor, jumps = _taylor_and_jumps(self, working)
         xp: ModuleType = jnp if out_of_reach(self, working, level) else np

@@ -1,7 +1,6 @@
 """The terms of an additive model that take no penalty: a line and a factor."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from jaxspline.data.origin import Origin
 from jaxspline.support.arrays import is_traced
 from jaxspline.support.checks import whole_number
 from jaxspline.support.pytree import static
+from jaxspline.support.types import Numbers
 
 
 class Line(BSplineBasis):
@@ -58,7 +58,7 @@ class Categorical(BSplineBasis):
         self._set(offsets=knots, origin=Origin.zero((), knots.dtype), degree=0, extrapolate="nan")
 
     @property
-    def levels(self) -> Any:
+    def levels(self) -> Numbers:
         """The levels, in the order of the coefficients."""
         if self.labels is None:
             return self.knots[..., :-1]

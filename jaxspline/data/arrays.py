@@ -13,6 +13,7 @@ from jax import Array
 from jaxspline.data.dates import as_days
 from jaxspline.support.compiling import aligned_empty
 from jaxspline.support.pytree import static
+from jaxspline.support.types import EitherArray, Numbers
 
 if TYPE_CHECKING:
     from narwhals.stable.v2 import Series
@@ -47,7 +48,7 @@ class Host:
         """Whether a large offset would cost these numbers digits in this precision."""
         return self.remainder is not None or dtype != np.float64
 
-    def minus(self, high: Any = 0.0, low: Any = 0.0) -> np.ndarray:
+    def minus(self, high: Numbers | float = 0.0, low: Numbers | float = 0.0) -> np.ndarray:
         """The float64 difference from `high + low`, taken before any digit is dropped."""
         difference = (self.value.astype(np.float64, copy=False) - high) - low
         return np.asarray(difference if self.remainder is None else difference + self.remainder)
@@ -186,7 +187,7 @@ def _read_objects(array: np.ndarray, name: str) -> Host:
     return Host(value, remainder, dated=parts[0].dated)
 
 
-def _read_alike(items: list[Any], name: str) -> Host:
+def _read_alike(items: list[ArrayLike], name: str) -> Host:
     array = np.array(items)
     try:
         array = array.astype(np.float64) if array.dtype.kind == "O" else array
@@ -197,7 +198,7 @@ def _read_alike(items: list[Any], name: str) -> Host:
     return _read_host(array, name)
 
 
-def is_missing(item: Any) -> bool:
+def is_missing(item: object) -> bool:
     """Whether one Python object is None, NaN, NaT or pandas's NA."""
     unequal = item != item  # true of NaN and NaT; NA answers with itself
     if isinstance(unequal, bool | np.bool_):
@@ -205,7 +206,7 @@ def is_missing(item: Any) -> bool:
     return unequal is item
 
 
-def as_scalar(item: Any) -> Any:
+def as_scalar(item: object) -> object:
     """A date, a duration or a decimal in a type that NumPy knows, with times in UTC."""
     if isinstance(item, decimal.Decimal):
         return int(item) if item.is_finite() and item == int(item) else float(item)
@@ -218,7 +219,7 @@ def as_scalar(item: Any) -> Any:
     return np.timedelta64(item) if isinstance(item, datetime.timedelta) else np.datetime64(item)
 
 
-def _not_real(name: str, found: Any) -> TypeError:
+def _not_real(name: str, found: object) -> TypeError:
     kind = "text" if getattr(found, "kind", None) in ("U", "S", "T") else found
     return TypeError(f"{name} must hold real numbers, found {kind}. Convert it to floats first.")
 
@@ -238,13 +239,13 @@ def precision(*inputs: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) >= 8 else np.float32)
 
 
-def unrounded(values: Values, dtype: np.dtype) -> Any:
+def unrounded(values: Values, dtype: np.dtype) -> EitherArray:
     """`cast`, except that host values in float64 stay so, for `in_float64`."""
     wide = isinstance(values, Host) and values.value.dtype == np.float64
     return cast(values, np.dtype(np.float64) if wide else dtype)
 
 
-def cast(values: Values | np.ndarray, dtype: np.dtype) -> Any:
+def cast(values: Values | np.ndarray, dtype: np.dtype) -> EitherArray:
     """An array of this dtype, on the host or device where the values are.
 
     Host values are always copied. JAX may read an array long after the call that gave it has

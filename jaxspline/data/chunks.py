@@ -14,10 +14,10 @@ CHUNK_POINTS = 2**22
 
 
 def in_chunks(
-    function: Callable[..., Any],
+    function: Callable[..., np.ndarray | tuple[np.ndarray, ...]],
     *arrays: Any,
     size: int | None = None,
-    out: Any = None,
+    out: np.ndarray | None = None,
     progress: bool = True,
 ) -> Any:
     """`function(*arrays)`, computed for a chunk of the first axis at a time.
@@ -39,7 +39,7 @@ def in_chunks(
     """
     from tqdm.auto import tqdm  # slow to import, and needed only here
 
-    shapes: list[Any] = [getattr(array, "shape", ()) for array in arrays]
+    shapes: list[tuple[int, ...]] = [getattr(array, "shape", ()) for array in arrays]
     if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1 or not shapes[0][0]:
         raise ValueError(
             f"give arrays with the same number of rows, at least one; found shapes {shapes}. Let "

@@ -1,9 +1,10 @@
 """NumPy's dates and durations as numbers of days, and back, without losing a digit."""
 
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from jaxspline.support.types import EitherArray
 
 _PER_DAY = {"D": 1, "h": 24, "m": 1440} | {
     unit: 86_400 * 1000**power
@@ -25,7 +26,7 @@ def as_days(times: np.ndarray) -> tuple[NDArray[np.float64], NDArray[np.float64]
     return np.where(missing, np.nan, first), np.where(missing, np.nan, second)
 
 
-def as_dates(days: Any, fraction: Any) -> np.ndarray:
+def as_dates(days: EitherArray, fraction: EitherArray) -> np.ndarray:
     """The dates `days + fraction` after 1970, in nanoseconds where those reach."""
     whole = np.floor(days)
     rest = (days - whole) + fraction

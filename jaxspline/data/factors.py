@@ -1,7 +1,7 @@
 """Columns of categories: text, booleans, and whatever a table has marked as categorical."""
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -67,12 +67,12 @@ def read_factor(values: ArrayLike, name: str) -> Factor:
     return Factor(levels, codes)
 
 
-def _distinct(entries: np.ndarray) -> tuple[Iterable[Any], Any]:
+def _distinct(entries: np.ndarray) -> tuple[Iterable[object], Sequence[int] | np.ndarray]:
     """The distinct entries, and the position of each entry among them."""
     if entries.dtype.kind != "O":
         distinct = np.unique(entries)
         return distinct, np.searchsorted(distinct, entries)
-    positions: dict[Any, int] = {}  # objects need not be sortable
+    positions: dict[Hashable, int] = {}  # objects need not be sortable
     return positions, [positions.setdefault(item, len(positions)) for item in entries.tolist()]
 
 

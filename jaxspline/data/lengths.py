@@ -1,13 +1,14 @@
 """Round lengths. Each new shape compiles, so one curve's data and queries are padded."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 
 from jaxspline.support.arrays import is_traced, near_host
 from jaxspline.support.compiling import sends_constants
+from jaxspline.support.types import EitherArray, Numbers, PyTree
 
 Tree = TypeVar("Tree")
 
@@ -51,7 +52,7 @@ def padded(columns: Tree, *others: object, least: int = 0, repeat: bool = False)
     if length in (0, roomy):
         return columns
 
-    def pad(leaf: Any) -> Any:
+    def pad(leaf: Numbers) -> Numbers:
         room = np.empty(roomy, leaf.dtype)
         room[:length] = leaf
         room[length:] = room[length - 1] if repeat else np.nan
@@ -61,7 +62,7 @@ def padded(columns: Tree, *others: object, least: int = 0, repeat: bool = False)
 
 
 @sends_constants
-def trimmed(array: Any, length: int, axis: int = 0) -> Any:
+def trimmed(array: EitherArray, length: int, axis: int = 0) -> EitherArray:
     """On the CPU by way of NumPy, where a slice is not compiled."""
     if array.shape[axis] == length:
         return array
@@ -69,7 +70,7 @@ def trimmed(array: Any, length: int, axis: int = 0) -> Any:
     return placed_like(np.asarray(array)[index], array) if near_host(array) else array[index]
 
 
-def at_round_length(function: Callable[..., Tree], subject: Any, *queries: Any) -> Tree:
+def at_round_length(function: Callable[..., Tree], subject: PyTree, *queries: PyTree) -> Tree:
     """`function(subject, *queries)`, whose results have the queries on their first axis."""
     roomy = queries if subject.batch_shape else padded(queries, subject, repeat=True)
     results = function(subject, *roomy)
@@ -78,7 +79,7 @@ def at_round_length(function: Callable[..., Tree], subject: Any, *queries: Any) 
     return jax.tree.map(lambda result: trimmed(result, queries[0].shape[0]), results)
 
 
-def placed_like(values: np.ndarray, model: Any) -> Any:
+def placed_like(values: np.ndarray, model: EitherArray) -> EitherArray:
     if not isinstance(model, jax.Array):
         return values
     return jax.device_put(values, model.sharding if model.committed else None)

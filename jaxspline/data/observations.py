@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from jaxspline.data.tables import check_alike
 from jaxspline.support.arrays import near_host
 from jaxspline.support.batching import Shape, batch_shape
 from jaxspline.support.pytree import static
-from jaxspline.support.types import Numbers
+from jaxspline.support.types import EitherArray, Numbers
 
 # What sets the origin of a y that has more digits than float64: the rows in use, only the typical
 # ones among them, or nothing.
@@ -110,10 +110,10 @@ class Observations:
         return jax.tree.map(function, self, is_leaf=lambda part: isinstance(part, Host))
 
     @functools.cached_property
-    def _usable(self) -> Any:
+    def _usable(self) -> EitherArray:
         """The rows that are not absent or bad, as far as the host can see. True for all."""
 
-        def seen(part: Values) -> Any:
+        def seen(part: Values) -> EitherArray:
             if isinstance(part, Host):
                 return part.value
             return np.asarray(part) if near_host(part) else np.ones(part.shape[-1], np.float32)
@@ -122,7 +122,7 @@ class Observations:
         usable = usable_rows(list(map(seen, self.columns)), seen(self.y), weights, self.grid, np)
         return np.True_ if usable.all() else usable
 
-    def used(self, column: int | None = None) -> Any:
+    def used(self, column: int | None = None) -> EitherArray:
         """Which entries of a column, or by default of y, any curve uses. True for all."""
         used, shape = self._usable, (self.y if column is None else self.columns[column]).shape
         if not used.ndim:
@@ -156,7 +156,7 @@ class Observations:
         """For one column, where the curves are to share their knots."""
         shape, dtype = (*self.batch_shape, self.length), self.precision()
 
-        def flat(leaf: Any) -> Any:
+        def flat(leaf: Numbers) -> Numbers:
             return (np if isinstance(leaf, np.ndarray) else jnp).broadcast_to(leaf, shape).ravel()
 
         origin = jax.tree.map(flat, self).own_origin(0, dtype)[0]
@@ -202,7 +202,7 @@ class Observations:
 
     def _split(
         self, column: int | None, dtype: np.dtype, only_typical: bool, **options: bool
-    ) -> tuple[Origin, Any]:
+    ) -> tuple[Origin, EitherArray]:
         values, used = self.y if column is None else self.columns[column], np.True_
         if isinstance(values, Host) and values.needs_origin(dtype):
             used = self.used(column)
@@ -211,7 +211,7 @@ class Observations:
         return Origin.split(values, dtype, used, **options)
 
 
-def _typical(values: Numbers) -> Any:
+def _typical(values: Numbers) -> EitherArray:
     """All but a few far values, such as outliers or the padding of absent rows."""
     ordered = np.sort(np.where(np.isfinite(values), values, np.nan), axis=-1)
     ordered[..., 0] = np.nan_to_num(ordered[..., 0])

@@ -1,7 +1,6 @@
 """Origins: epoch times and other large offsets are taken off before float32 can round them."""
 
 from types import ModuleType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from jaxspline.support.arrays import out_of_reach, variation
 from jaxspline.support.compiling import fetch
 from jaxspline.support.float64 import nearest_in
 from jaxspline.support.pytree import Pytree, static
-from jaxspline.support.types import Numbers
+from jaxspline.support.types import EitherArray, Numbers
 
 # Values this many times further from zero than from each other get an origin.
 _FAR = 8
@@ -23,7 +22,7 @@ _FAR = 8
 _VERY_FAR, _SAMPLED = 256, 31
 
 
-def far_offset(least: Numbers, greatest: Numbers, xp: ModuleType = jnp) -> Any:
+def far_offset(least: Numbers, greatest: Numbers, xp: ModuleType = jnp) -> EitherArray:
     """The value of a range nearest to zero if the range lies far from zero, or else zero."""
     nearest = xp.minimum(xp.maximum(least, 0), greatest)
     return xp.where((abs(nearest) / _FAR > greatest - least) & xp.isfinite(nearest), nearest, 0)
@@ -33,7 +32,7 @@ class Points(Pytree):
     """Positions on their way into compiled code, where `Origin.offsets` finishes the job."""
 
     # Terms that add up to the positions, largest first.
-    terms: tuple[Any, ...]
+    terms: tuple[Array, ...]
     # Whether the host has already subtracted the origin.
     shifted: bool = static()
 
@@ -60,11 +59,11 @@ class Points(Pytree):
 class Origin(Pytree):
     """The number `high + low`, one for each curve. It is zero unless needed, and a constant."""
 
-    high: Any
-    low: Any
+    high: EitherArray
+    low: EitherArray
     dated: bool = static()
     # For a curve that repeats, what rounding took off its period.
-    period_error: Any = None
+    period_error: EitherArray = None
 
     @staticmethod
     def zero(shape: tuple[int, ...], dtype: np.dtype) -> "Origin":
@@ -74,11 +73,11 @@ class Origin(Pytree):
     def split(
         values: Values,
         dtype: np.dtype,
-        used: Any = True,
+        used: EitherArray = True,
         *,
         periodic: bool = False,
         exact: bool = False,
-    ) -> tuple["Origin", Any]:
+    ) -> tuple["Origin", EitherArray]:
         """An origin for each row of values, set by the entries `used`, and the offsets from it.
 
         Args:
@@ -115,7 +114,9 @@ class Origin(Pytree):
             raise TypeError(f"{name} holds {kinds[0]}, but the knots are {kinds[1]}. Use one kind.")
         return x
 
-    def locate(self, x: Values, dtype: np.dtype, name: str = "x", cycle: Any = None) -> Points:
+    def locate(
+        self, x: Values, dtype: np.dtype, name: str = "x", cycle: Numbers | None = None
+    ) -> Points:
         """Prepare positions for `offsets`, subtracting on the host whenever that is possible.
 
         Args:
@@ -168,7 +169,7 @@ class Origin(Pytree):
         high, low = stop_gradient((self.high, self.low))
         return (offsets + jnp.asarray(low)[trailing]) + jnp.asarray(high)[trailing]
 
-    def restore(self, offsets: Any) -> Array | np.ndarray:
+    def restore(self, offsets: EitherArray) -> Array | np.ndarray:
         """Like `add_to`, but in NumPy float64 or dates where digits would be lost."""
         if out_of_reach(self, offsets):
             return self.add_to(offsets)
@@ -191,12 +192,12 @@ class Origin(Pytree):
             )
         return rows[0]
 
-    def _host_parts(self, offsets: Any) -> list[np.ndarray]:
+    def _host_parts(self, offsets: EitherArray) -> list[np.ndarray]:
         trailing = (..., *[None] * (offsets.ndim - np.ndim(self.high)))
         return [fetch(part, np.float64)[trailing] for part in (self.high, self.low)]
 
 
-def _range_for_origin(values: np.ndarray, used: Numbers) -> tuple[Any, Any]:
+def _range_for_origin(values: np.ndarray, used: Numbers) -> tuple[np.ndarray, np.ndarray]:
     """The range of each row, or of its bulk where a few strays, such as 0 for an unknown time,
     would otherwise cost the bulk most of its digits.
     """
@@ -210,6 +211,6 @@ def _range_for_origin(values: np.ndarray, used: Numbers) -> tuple[Any, Any]:
     return np.where(strays, low, whole[0]), np.where(strays, high, whole[1])
 
 
-def _extremes(values: np.ndarray, used: Numbers) -> tuple[Any, Any]:
+def _extremes(values: np.ndarray, used: Numbers) -> tuple[np.ndarray, np.ndarray]:
     least = np.fmin.reduce(values, axis=-1, initial=np.inf, where=used)
     return least, np.fmax.reduce(values, axis=-1, initial=-np.inf, where=used)

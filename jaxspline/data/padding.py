@@ -1,7 +1,6 @@
 """Curves of different lengths as one array, padded with absent points."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ LARGE, MOST_PADDING = 10**8, 50
 _UNITS = [np.dtype(f"datetime64[{unit}]") for unit in ("us", "ns", "ps", "fs", "as")]
 
 
-def pad_curves(rows: Iterable[ArrayLike]) -> Any:
+def pad_curves(rows: Iterable[ArrayLike]) -> np.ndarray:
     """A NumPy array with a row for each of these arrays, padded at the end with NaN, or NaT.
 
     Durations become days. Integers too large for float64 come back in a masked array.
@@ -37,7 +36,7 @@ def pad_curves(rows: Iterable[ArrayLike]) -> Any:
     return _padded(values, np.array([column.size for column in columns]))
 
 
-def pad_table(ids: ArrayLike, *columns: ArrayLike) -> tuple[Any, ...]:
+def pad_table(ids: ArrayLike, *columns: ArrayLike) -> tuple[np.ndarray, ...]:
     """From a long table: the distinct ids in sorted order, then each column as a padded batch.
 
     Row i of each batch holds the entries with the i-th id, in the table's order.
@@ -62,7 +61,7 @@ def pad_table(ids: ArrayLike, *columns: ArrayLike) -> tuple[Any, ...]:
     return names, *(_padded(column[order], lengths) for column in values)
 
 
-def _column(values: ArrayLike, name: str) -> Any:
+def _column(values: ArrayLike, name: str) -> np.ndarray:
     """As floats, dates or masked integers, whichever keeps every digit."""
     host = read(values, name, dates=True)
     host = host if isinstance(host, Host) else Host(np.asarray(host) * 1.0)
@@ -81,7 +80,7 @@ def _column(values: ArrayLike, name: str) -> Any:
     return np.ma.asarray(given) if given.dtype.kind in "iu" else host.minus()
 
 
-def _padded(values: Numbers, lengths: Any) -> Any:
+def _padded(values: Numbers, lengths: np.ndarray) -> np.ndarray:
     shape = (len(lengths), int(lengths.max()))
     if shape[0] * shape[1] > max(LARGE, MOST_PADDING * values.size):
         raise ValueError(

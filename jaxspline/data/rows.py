@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,14 +10,15 @@ from jax import Array
 
 from jaxspline.support.batching import Shape
 from jaxspline.support.status import Status, first_fault
+from jaxspline.support.types import EitherArray, Numbers
 
 
-def by_row(columns: Sequence[Any], grid: Shape, xp: ModuleType = jnp) -> list[Any]:
+def by_row(columns: Sequence[EitherArray], grid: Shape, xp: ModuleType = jnp) -> list[EitherArray]:
     """Each column's entry in each row. On a grid the rows are all combinations of entries."""
     return [own.ravel() for own in xp.meshgrid(*columns, indexing="ij")] if grid else list(columns)
 
 
-def along_axis(rows: Any, grid: Shape, column: int) -> Any:
+def along_axis(rows: EitherArray, grid: Shape, column: int) -> EitherArray:
     """Whether each entry of a column stands in any of the rows that are true."""
     if not grid:
         return rows
@@ -27,13 +27,13 @@ def along_axis(rows: Any, grid: Shape, column: int) -> Any:
 
 
 def usable_rows(
-    columns: Sequence[Any],
-    y: Any,
-    weights: Any,
+    columns: Sequence[EitherArray],
+    y: EitherArray,
+    weights: Numbers | None,
     grid: Shape = (),
     xp: ModuleType = jnp,
     limit: float = np.inf,
-) -> Any:
+) -> EitherArray:
     """The rows that are neither absent nor at fault. A value as large as the limit is a fault."""
     conditions = [*by_row([abs(x) < limit for x in columns], grid, xp), abs(y) < limit]
     conditions += [] if weights is None else [(weights > 0) & (weights < limit)]

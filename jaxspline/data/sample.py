@@ -1,7 +1,7 @@
 """Data in compiled code: as they arrive, and cleaned."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -226,7 +226,7 @@ def _ranges(
 def _maxima_and_count(arrays: list[Array], counted: Array) -> tuple[Array, ...]:
     """The greatest entry of each array, then a count, in one pass that stores nothing."""
 
-    def combine(left: Any, right: Any) -> tuple[Array, ...]:
+    def combine(left: tuple[Array, ...], right: tuple[Array, ...]) -> tuple[Array, ...]:
         pairs = zip(left[:-1], right[:-1], strict=True)
         return *(jnp.where(a > b, a, b) for a, b in pairs), left[-1] + right[-1]
 

@@ -1,12 +1,11 @@
 """`Shift`: take a large offset off before values enter the user's own `jit`."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxspline.data.arrays import ArrayLike, Host, read
 from jaxspline.data.dates import as_dates
 from jaxspline.support.pytree import Pytree, static
+from jaxspline.support.types import Numbers
 
 
 class Shift(Pytree):
@@ -43,7 +42,7 @@ class Shift(Pytree):
             )
         return host.minus(self.high, self.low)
 
-    def undo(self, distances: ArrayLike) -> Any:
+    def undo(self, distances: ArrayLike) -> Numbers:
         """Back to NumPy float64, or to dates."""
         rest = self.low + np.asarray(distances, np.float64)
         return as_dates(np.float64(self.high), rest) if self.dated else self.high + rest

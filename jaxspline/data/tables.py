@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxspline.data.arrays import ArrayLike, Values, as_numpy, read
 from jaxspline.support.compiling import sends_constants
+from jaxspline.support.types import Numbers
 
 Names = tuple[str, ...]
 
@@ -70,7 +71,7 @@ def broadcast_scalars(columns: Sequence[Values]) -> list[Values]:
     full = [column for column in columns if column.shape] or columns
     check_alike(full)
 
-    def spread(part: Any) -> Any:
+    def spread(part: Numbers) -> Numbers:
         xp = jnp if isinstance(part, jax.Array) else np
         return part if part.shape == full[0].shape else xp.broadcast_to(part, full[0].shape)
 

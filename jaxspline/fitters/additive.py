@@ -121,7 +121,7 @@ def grid_spline(
     return fit._map_weights(lambda weights: weights.reshape(fit.batch_shape + observations.grid))
 
 
-def _one_term(basis: TensorBasis | None, count: int) -> Any:
+def _one_term(basis: TensorBasis | None, count: int) -> TensorBasis | tuple[None, ...]:
     if basis is not None and not isinstance(basis, TensorBasis):
         raise TypeError(f"basis must be a js.TensorBasis, found {type(basis).__name__}.")
     return (None,) * count if basis is None else basis

@@ -1,7 +1,8 @@
 """The result of fitting a surface or an additive model."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +32,9 @@ class TermPosterior(NamedTuple):
     # Of each function, over the data.
     means: Array
 
-    def variance(self, surface: Surface, x: Any, deriv: Orders | int) -> tuple[Array, Array]:
+    def variance(
+        self, surface: Surface, x: Sequence[Array], deriv: Orders | int
+    ) -> tuple[Array, Array]:
         deriv, lookups = surface._read_deriv(deriv), surface.basis._lookups()
         unit, root = lookups.unit(deriv), jnp.nan_to_num(self.covariance_root)
         known = ~jnp.isnan(lookups.values(surface.working, x))

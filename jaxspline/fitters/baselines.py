@@ -26,6 +26,7 @@ from jaxspline.support.float64 import EPSILON, in_float64, widened
 from jaxspline.support.groups import Shortcut
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status, first_fault
+from jaxspline.support.types import PyTree
 
 
 class RefitPosterior(Pytree):
@@ -112,7 +113,7 @@ class Baselines(OnBasis):
         return self.result(outcome, scores)
 
 
-def _step(now: Iteration, inputs: Any) -> tuple[Any, Any, Array, Any]:
+def _step(now: Iteration, inputs: PyTree) -> tuple[PyTree, None, Array, PyTree]:
     band, objective, cases, root_lam = inputs
     working = objective.working(cases, now.point, now.memory)
     coef = band.solve(working.y, working.weights, root_lam)
@@ -120,7 +121,7 @@ def _step(now: Iteration, inputs: Any) -> tuple[Any, Any, Array, Any]:
     return *objective.update(cases, now.point, now.memory, found), coef
 
 
-def _in_lanes(shared: Any, y: Array) -> tuple[Array, ...]:
+def _in_lanes(shared: PyTree, y: Array) -> tuple[Array, ...]:
     """To IRLS, the curves in the columns of y are one curve."""
     band, objective, weights, n, root_lam = shared
     cases = Cases(y, jnp.broadcast_to(weights[:, None], y.shape), n)
@@ -137,11 +138,13 @@ def _in_lanes(shared: Any, y: Array) -> tuple[Array, ...]:
 
 
 @jax.custom_batching.custom_vmap
-def _for_curves(shared: Any, y: Array) -> tuple[Array, ...]:
+def _for_curves(shared: PyTree, y: Array) -> tuple[Array, ...]:
     return tuple(part[..., 0] for part in _in_lanes(shared, y[:, None]))
 
 
 @_for_curves.def_vmap
-def _for_batch(size: int, batched: Any, shared: Any, y: Array) -> Any:
+def _for_batch(
+    size: int, batched: PyTree, shared: PyTree, y: Array
+) -> tuple[tuple[Array, ...], tuple[bool, ...]]:
     assert not any(jax.tree.leaves(batched[0]))
     return tuple(part.T for part in _in_lanes(shared, y.T)), (True,) * 5

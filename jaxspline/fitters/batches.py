@@ -1,11 +1,11 @@
 """Fit one curve or a batch, in the quickest way that its shapes allow."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspline.data.origin import Origin, Points
 from jaxspline.data.sample import Data, Sample
 from jaxspline.fitters.fit import Fit
 from jaxspline.fitters.joint import choose_jointly
@@ -17,8 +17,7 @@ from jaxspline.support.compiling import compiled, under_trace
 from jaxspline.support.devices import Argument, is_sharded
 from jaxspline.support.float64 import in_float64, widened
 from jaxspline.support.groups import Shortcut, map_in_groups
-
-Result = TypeVar("Result")
+from jaxspline.support.types import Result
 
 
 def fit_curves(
@@ -73,7 +72,14 @@ def map_curves(
         groupable: false if the function may close over traced values, as users' ones may.
     """
 
-    def one(x: Any, y: Array, level: Any, weights: Array, method: Method, *rest: object) -> Result:
+    def one(
+        x: tuple[Points, ...],
+        y: Array,
+        level: Origin,
+        weights: Array,
+        method: Method,
+        *rest: object,
+    ) -> Result:
         return function(method.clean(data.curve(x, y, level, weights)), method.set_up(), *rest)
 
     def shortcut(*arguments: Argument) -> Shortcut | None:
@@ -93,7 +99,7 @@ def map_curves(
         def prepare() -> Callable[..., Result]:
             ready = tuned.prepare() if tuned else method
 
-            def quickly(_: object, own_y: Array, level: Any, *__: object) -> Result:
+            def quickly(_: object, own_y: Array, level: Origin, *__: object) -> Result:
                 own = data.curve(x, own_y, level, weights)._replace(like=y[0])
                 return function(ready.clean(own), ready, *settings)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxspline.bases.lookups import Orders
 from jaxspline.data.arrays import ArrayLike, cast, read
 from jaxspline.data.lengths import at_round_length, trimmed
 from jaxspline.data.origin import Points
@@ -38,6 +39,7 @@ from jaxspline.support.groups import map_in_groups
 from jaxspline.support.indexing import Batched
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status
+from jaxspline.support.types import Numbers, PyTree
 
 AnyFit = TypeVar("AnyFit", bound="Fit")
 
@@ -136,7 +138,7 @@ class Fit(Batched):
         reach = NormalDist().inv_cdf(0.5 + level / 2)
         return self._query(partial(_interval, reach=reach), x, deriv)
 
-    def _query(self, function: Any, x: ArrayLike, deriv: int) -> Any:
+    def _query(self, function: Callable[..., PyTree], x: ArrayLike, deriv: int) -> PyTree:
         function = partial(function, deriv=self.spline._read_deriv(deriv))
         return at_round_length(function, self._bare(), self.spline._locate(x))
 
@@ -162,7 +164,7 @@ class Fit(Batched):
         return at_round_length(_leverage, self._bare(), points, given)
 
     @property
-    def lam(self) -> Any:
+    def lam(self) -> Numbers:
         """The smoothing parameter in the data's own units; NumPy float64 if float32 overflows."""
         return exponential(self.log_lam)
 
@@ -182,7 +184,7 @@ class Fit(Batched):
         return self.statistics.shown("reml")
 
     @property
-    def weights(self) -> Any:
+    def weights(self) -> Numbers | None:
         """With a `loss` or a `family`, each row's final weight; NaN if it is absent."""
         return self.statistics.shown("weights")
 
@@ -226,7 +228,7 @@ class Fit(Batched):
         return ", ".join([f"n={int(self.count)}", *shown, f"spline={self.spline!r}"])
 
 
-def exponential(log_lam: Array) -> Any:
+def exponential(log_lam: Array) -> Numbers:
     if not out_of_reach(log_lam) and log_lam.dtype == np.float32:
         logs = fetch(log_lam, np.float64)
         if (np.isfinite(logs) & (abs(logs) > 87)).any():
@@ -246,7 +248,7 @@ def as_given(fit: AnyFit, length: int, on_host: bool) -> AnyFit:
     return fit._map_weights(partial(trimmed, length=length, axis=-1))
 
 
-def _map_points(function: Any, fit: Fit, *queries: Any) -> Array:
+def _map_points(function: Callable[..., Array], fit: Fit, *queries: Points | Array) -> Array:
     fit, *queries = common_precision((fit, *queries))  # type: ignore[assignment]
     arguments = [(fit, fit.batch_shape), *with_queries(fit.batch_shape, *queries)]
     if not fit.batch_shape:
@@ -273,7 +275,7 @@ def _standard_error(fit: Fit, points: Points, deriv: int) -> Array:
 
 
 @partial(compiled, brief_up_to=FEW_NUMBERS, static_argnames="deriv")
-def _mean(fit: Fit, points: Points, deriv: Any) -> Array:
+def _mean(fit: Fit, points: Points, deriv: int | Orders) -> Array:
     return _on_scale_of_data(fit, fit.spline._values(points, deriv), deriv)
 
 

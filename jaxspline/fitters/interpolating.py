@@ -1,7 +1,6 @@
 """`interpolating_spline`: the curve through every point."""
 
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,6 +31,7 @@ from jaxspline.support.groups import map_in_groups
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.sorting import device_order, host_order
 from jaxspline.support.status import Status, first_fault
+from jaxspline.support.types import PyTree
 
 ENDS = ("natural", "not-a-knot", "clamped", "periodic")
 
@@ -101,7 +101,7 @@ def _interpolate_batch(
     ends: _Ends, origin: Origin, order: Array | None, data: Data
 ) -> tuple[PiecewisePolynomial, Array]:
     def one(
-        origin: Origin, order: Array | None, left: Array, right: Array, *fields: Any
+        origin: Origin, order: Array | None, left: Array, right: Array, *fields: PyTree
     ) -> tuple[PiecewisePolynomial, Array]:
         own, slopes = common_precision((data.curve(*fields), jnp.stack([left, right])))
         curve, status = _interpolate(origin, order, own, slopes, ends.degree, ends.condition)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,10 +12,13 @@ from jaxspline.fitters.method import Method
 from jaxspline.selection import criteria, search
 from jaxspline.selection.choice import stationary
 from jaxspline.selection.smoothness import Smoothness
+from jaxspline.solvers.summary import Solver
 from jaxspline.support.arrays import epsilon, safe_divide, stop_gradient_unless, take
 from jaxspline.support.groups import map_in_groups
+from jaxspline.support.types import PyTree
 
 GRID_SIZE = 128
+_Inputs = tuple[Method, Data, Smoothness]
 
 
 def choose_jointly(method: Method, data: Data, smoothness: Smoothness) -> Smoothness:
@@ -25,14 +27,16 @@ def choose_jointly(method: Method, data: Data, smoothness: Smoothness) -> Smooth
     return Smoothness("joint", stationary(_slope, log_lam, interior, inputs))
 
 
-def _over_curves(function: Callable[..., Any], inputs: Any, shared: Any) -> Any:
+def _over_curves(function: Callable[..., PyTree], inputs: _Inputs, shared: Array | None) -> PyTree:
     """`function(method, solver, log unit of lam, say, target df, shared)` for each curve.
 
     A curve that failed, or that is the same at every lam, has no say.
     """
     method, data, smoothness = inputs
 
-    def one(method: Method, smoothness: Smoothness, shared: Any, *columns: Any) -> Any:
+    def one(
+        method: Method, smoothness: Smoothness, shared: Array | None, *columns: PyTree
+    ) -> PyTree:
         sample = method.clean(data.curve(*columns))
         posed = method.set_up().pose(sample, smoothness, smoothness.lam_status())
         solver = posed.method.solver(posed.sample)
@@ -49,17 +53,19 @@ def _over_curves(function: Callable[..., Any], inputs: Any, shared: Any) -> Any:
     return map_in_groups(one, method.footprint(data.y.shape[-1]), *settings, *data.arguments())
 
 
-def _total_pulls(log_lam: Array, inputs: Any) -> list[Array]:
+def _total_pulls(log_lam: Array, inputs: _Inputs) -> list[Array]:
     criterion = inputs[2].rule
 
-    def pulls(_: object, solver: Any, log_unit: Array, say: Array, target: Array, at: Array) -> Any:
+    def pulls(
+        _: object, solver: Solver, log_unit: Array, say: Array, target: Array, at: Array
+    ) -> list[Array]:
         own = criteria.pulls(criterion, solver, at - log_unit, target)
         return [jnp.where(say > 0, say * pull, 0) for pull in own]
 
     return [pull.sum() for pull in _over_curves(pulls, inputs, log_lam)]
 
 
-def _slope(log_lam: Array, inputs: Any) -> Array:
+def _slope(log_lam: Array, inputs: _Inputs) -> Array:
     return criteria.slope(inputs[2].rule, _total_pulls(log_lam, inputs))
 
 
@@ -68,8 +74,8 @@ def _search(method: Method, data: Data, smoothness: Smoothness) -> tuple[Array, 
     criterion, inputs = smoothness.rule, (method, data, smoothness)
 
     def profile(
-        method: Method, solver: Any, log_unit: Array, say: Array, target: Array, _: Any
-    ) -> Any:
+        method: Method, solver: Solver, log_unit: Array, say: Array, target: Array, _: None
+    ) -> tuple[Array, ...]:
         profiler, sizes = method.profiler(solver, criterion), solver.sizes
         found = profiler.on_grid()
         scores = criteria.scores_on_grid(criterion, profiler, found, target)

@@ -154,7 +154,7 @@ class Method(Pytree):
         return objective is None
 
     def for_like_curves(
-        self, sample: Sample, count: int, smoothness: Smoothness, *others: Any
+        self, sample: Sample, count: int, smoothness: Smoothness, *others: object
     ) -> Shortcut | None:
         """A way to prepare the method for this many curves that differ from one only in y."""
         return None

@@ -18,6 +18,7 @@ from jaxspline.selection.smoothness import Smoothness
 from jaxspline.support.arrays import is_traced
 from jaxspline.support.batching import Shape, batch_shape, overlapping_starts
 from jaxspline.support.compiling import compiled
+from jaxspline.support.types import PyTree
 
 PART_POINTS = 2**23
 
@@ -50,14 +51,14 @@ def fit_in_parts(
     axis = int(np.argmax(batch))
     size = max(PART_POINTS * batch[axis] // (math.prod(batch) * length), 1)
 
-    def part(tree: object, shape: Shape, start: int) -> Any:
+    def part(tree: object, shape: Shape, start: int) -> PyTree:
         own = axis - len(batch) + len(shape)
         if own < 0 or shape[own] == 1:
             return tree
         index = (slice(None),) * own + (slice(start, start + size),)
         return jax.tree.map(lambda leaf: leaf[index], tree)
 
-    results: Any = None
+    results: PyTree = None
     for start in overlapping_starts(batch[axis], size):
         own = fit(
             observations.map(lambda own, start=start: part(own, own.shape[:-1], start)),  # type: ignore[misc]

@@ -1,7 +1,7 @@
 """The numbers of a fit that may be undefined although the fit is sound."""
 
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxspline.data.lengths import placed_like
 from jaxspline.support.arrays import near_host
 from jaxspline.support.compiling import compiled
 from jaxspline.support.exporting import exportable
+from jaxspline.support.types import EitherArray
 
 
 @exportable
@@ -31,12 +32,12 @@ class Statistics(NamedTuple):
         """From numbers as users see them."""
         return Statistics(**{name: _swap(own, hide=True) for name, own in numbers.items()})
 
-    def shown(self, name: str) -> Any:
+    def shown(self, name: str) -> EitherArray:
         """One of the numbers, as users see it."""
         return _swap(getattr(self, name), hide=False)
 
 
-def _swap(values: Any, hide: bool) -> Any:
+def _swap(values: EitherArray, hide: bool) -> EitherArray:
     if not isinstance(values, jax.Array | np.ndarray | np.generic):
         return values
     if not near_host(values):
@@ -48,7 +49,7 @@ def _swap(values: Any, hide: bool) -> Any:
         return placed_like(_swapped(on_host, hide, np), values)
 
 
-def _swapped(values: Any, hide: bool, xp: ModuleType = jnp) -> Any:
+def _swapped(values: EitherArray, hide: bool, xp: ModuleType = jnp) -> EitherArray:
     if hide:
         return xp.where(xp.isnan(values), -np.inf, values)
     return xp.where(values == -np.inf, np.nan, values)

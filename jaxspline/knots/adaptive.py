@@ -1,7 +1,7 @@
 """A penalty whose weight varies along x, learned from the data."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxspline.bases.basis import Basis
 from jaxspline.solvers.triangle import Triangle
 from jaxspline.support import dense
 from jaxspline.support.arrays import epsilon, log_geometric_mean, matmul, safe_divide, safe_sqrt
+from jaxspline.support.types import PyTree
 from jaxspline.terms.smooth import dead_functions, penalized_functions
 
 # Rounds with one lam for all rows, then with local ones.
@@ -83,7 +84,7 @@ def _balance(problem: _Problem, rows: Array, sizes: Array, free: Array) -> Estim
     used, count, tiny = sizes > 0, len(rows), epsilon(rows)
     rows, logs = safe_divide(rows, sizes[:, None]), 2 * jnp.log(jnp.where(used, sizes, 1))
 
-    def update(state: Any, is_local: Array) -> tuple[Any, None]:
+    def update(state: PyTree, is_local: Array) -> tuple[PyTree, None]:
         log_lams = state[0]
         scaled = jnp.exp((problem.log_weight + log_lams) / 2)[:, None] * rows
         q, triangle = dense.orthogonalise(jnp.concatenate([scaled, problem.design]))

@@ -6,7 +6,7 @@ constants were set by simulation on functions of both kinds.
 """
 
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jaxspline.knots.descent import unit_basis
 from jaxspline.knots.search import Goal, Visits, explore
 from jaxspline.support.arrays import einsum, safe_divide
 from jaxspline.support.batching import first_row
+from jaxspline.support.types import EitherArray
 
 # On the scale of n log(RSS): the charges for a smoother's degree of freedom and for searching
 # for knots at all, and the difference that makes a weight e times smaller.
@@ -70,7 +71,7 @@ def average(ground: Ground, room: int, most_knots: Array) -> Average:
     return Average(knots, estimate, first_row(sets), of_sets.sum())
 
 
-def _smoother_knots(n: Any, xp: ModuleType) -> Any:
+def _smoother_knots(n: EitherArray, xp: ModuleType) -> EitherArray:
     return xp.clip(n // 5, 36, 200)
 
 

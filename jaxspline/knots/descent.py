@@ -5,7 +5,7 @@ wait at 1. Knots may pass through each other, so they meet at a kink without slo
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from jaxspline.solvers.spans import Spans, on_functions
 from jaxspline.support import dense
 from jaxspline.support.arrays import epsilon, matmul, safe_divide
 from jaxspline.support.batching import first_row
+from jaxspline.support.types import PyTree
 from jaxspline.terms.default_basis import bsplines_on
 
 
@@ -75,7 +76,7 @@ def landscape(curves: Curves, knots: Array, degree: int) -> Landscape:
     basis = unit_basis(knots, degree)
     if len(curves.x) == 1:
         return _landscape_of_one(basis, first_row(curves))
-    each: Any = jax.vmap(_landscape_of_one, (None, 0))(basis, curves)
+    each: PyTree = jax.vmap(_landscape_of_one, (None, 0))(basis, curves)
     totals = jax.tree.map(lambda part: part.sum(axis=0), each._replace(estimate=None))
     return totals._replace(estimate=first_row(each.estimate))
 

@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,7 @@ from jaxspline.support.float64 import as_precision, in_float64, nearest_in, wide
 from jaxspline.support.groups import map_in_groups
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status, first_fault
+from jaxspline.support.types import EitherArray, Numbers, PyTree
 from jaxspline.terms.default_basis import bsplines_on
 
 
@@ -57,7 +58,7 @@ class KnotChoice(Pytree):
         return self.count.astype(jnp.int32)
 
     @property
-    def knots(self) -> Any:
+    def knots(self) -> Numbers:
         return self.basis.knots
 
 
@@ -119,7 +120,7 @@ class _Plan(Pytree):
     n_interior: int | None = static()
     limit: int | None = static()
 
-    def most_knots(self, n: Any, xp: ModuleType = jnp) -> Any:
+    def most_knots(self, n: EitherArray, xp: ModuleType = jnp) -> EitherArray:
         return xp.clip(n // 12, 40, 120) if self.limit is None else 0 * n + self.limit
 
     def room(self, size: int) -> int:
@@ -128,7 +129,7 @@ class _Plan(Pytree):
 
 @compiled
 def _fit_apart(origin: Origin, data: Data, plan: _Plan) -> Fit:
-    def one(origin: Origin, *columns: Any) -> Fit:
+    def one(origin: Origin, *columns: PyTree) -> Fit:
         sample = _clean(data, *columns)
         ground = Ground.of(jax.tree.map(lambda leaf: leaf[None], sample), plan.degree)
         if plan.n_interior is None:
@@ -168,18 +169,18 @@ def _fit_together(origin: Origin, data: Data, plan: _Plan) -> Fit:
     return map_in_groups(one, points, (samples, batch), (basis, ()), (count, ()), (each, ()))
 
 
-def _clean(data: Data, *fields: Any) -> Sample:
+def _clean(data: Data, *fields: PyTree) -> Sample:
     own = data.curve(*fields)
     return clean(own, own.x.terms)
 
 
 @jax.custom_jvp
-def _without_derivatives(tree: object) -> Any:
+def _without_derivatives(tree: object) -> PyTree:
     return tree
 
 
 @_without_derivatives.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
+def _refuse(primals: object, tangents: object) -> NoReturn:
     raise TypeError(
         "free_knot_spline is a search, and has no derivative in its data. Give it "
         "jax.lax.stop_gradient of them, then differentiate a fit on the basis that it found."

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from types import ModuleType
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +14,7 @@ from jaxspline.data.arrays import ArrayLike, Host, Values, cast, precision
 from jaxspline.data.observations import Observations
 from jaxspline.likelihoods.families import FAMILIES
 from jaxspline.support.compiling import compiled
+from jaxspline.support.types import EitherArray
 
 
 def per_exposure(
@@ -46,7 +46,9 @@ def per_exposure(
     return dataclasses.replace(observations, y=y, weights=weights)
 
 
-def _rates(parts: Sequence[Any], logged: bool, xp: ModuleType) -> tuple[Any, Any]:
+def _rates(
+    parts: Sequence[EitherArray], logged: bool, xp: ModuleType
+) -> tuple[EitherArray, EitherArray]:
     y, weights, size = parts
     exposure = xp.exp(size) if logged else size
     # With no exposure a count of zero is an absent row, and any other is an infinite rate.

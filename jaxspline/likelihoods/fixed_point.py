@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.lax import stop_gradient
 
 from jaxspline.support.arrays import split_moving, stop_gradient_unless
 from jaxspline.support.devices import varying_like
+from jaxspline.support.types import PyTree
 
 MAX_STEPS = 500
 # After this many steps without progress, a small change is rounding error and a large one is a
@@ -27,20 +28,20 @@ class Tolerance(NamedTuple):
 
 
 class Iteration(NamedTuple):
-    point: Any
+    point: PyTree
     # What else the step passes on. It is a constant to derivatives.
-    memory: Any
+    memory: PyTree
     number: Array
 
 
 # From an iteration and the inputs to the next point and memory, the change's size, and a result.
-Step = Callable[[Iteration, Any], tuple[Any, Any, Array, Any]]
+Step = Callable[[Iteration, PyTree], tuple[PyTree, PyTree, Array, PyTree]]
 
 
 class FixedPoint(NamedTuple):
     last: Iteration
     converged: Array
-    result: Any
+    result: PyTree
 
 
 class _Progress(NamedTuple):
@@ -49,7 +50,7 @@ class _Progress(NamedTuple):
     change: Array
     least_change: Array
     stalled: Array
-    result: Any
+    result: PyTree
 
     def converged(self, tolerance: Tolerance) -> Array:
         rounding, digits = tolerance
@@ -60,7 +61,7 @@ class _Progress(NamedTuple):
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def fixed_point(step: Step, tolerance: Tolerance, start: Iteration, inputs: Any) -> FixedPoint:
+def fixed_point(step: Step, tolerance: Tolerance, start: Iteration, inputs: PyTree) -> FixedPoint:
     """The step must not close over traced values. A change of NaN ends the steps unconverged."""
     step = jax.jit(step)  # so that it is traced once
 
@@ -88,13 +89,13 @@ def fixed_point(step: Step, tolerance: Tolerance, start: Iteration, inputs: Any)
 
 
 def _fixed_point_jvp(
-    step: Step, tolerance: Tolerance, primals: Any, tangents: Any
+    step: Step, tolerance: Tolerance, primals: PyTree, tangents: PyTree
 ) -> tuple[FixedPoint, FixedPoint]:
     found = fixed_point(step, tolerance, *primals)
     last = found.last._replace(memory=stop_gradient(found.last.memory))
     moving, changes, rebuild = split_moving(primals[1], tangents[1])
 
-    def once_more(point: Any, moving: dict[int, Array]) -> tuple[Any, Any]:
+    def once_more(point: PyTree, moving: dict[int, Array]) -> tuple[PyTree, PyTree]:
         inputs = rebuild(stop_gradient_unless(found.converged, moving))
         point, _, _, result = step(last._replace(point=point), inputs)
         return point, result

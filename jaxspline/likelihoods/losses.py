@@ -1,6 +1,6 @@
 """Losses that are least squares with weights set by the residuals."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -68,7 +68,7 @@ class Robust(Objective):
 class Tilted(Objective):
     """A loss that charges `level` for a point above the curve and `1 - level` for one below."""
 
-    level: Any
+    level: Array
 
     def _read(self, level: ArrayLike, name: str) -> None:
         values = read(level, name)

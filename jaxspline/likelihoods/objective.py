@@ -1,7 +1,7 @@
 """The contract of a loss or a family: it turns a curve into the next least-squares problem."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,9 +12,10 @@ from jaxspline.selection.outcome import Outcome, Scores
 from jaxspline.support.batching import Shape
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import first_fault
+from jaxspline.support.types import PyTree
 
 # Any tree of arrays that an objective passes from one step to the next. It has no derivatives.
-Memory = Any
+Memory = PyTree
 
 
 class Cases(NamedTuple):

@@ -4,7 +4,7 @@ Inputs lie on the last axis throughout, so that they fill the vector lanes.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jaxspline.polynomial import powers
 from jaxspline.polynomial.spans import Frame, coordinate, find_piece, wrap
 from jaxspline.support.arrays import einsum, exceeds, matmul, stored, take
 from jaxspline.support.batching import first_row
+from jaxspline.support.types import PyTree
 
 # With at most this many outputs, each looks up its own polynomials. More share a dense design.
 NARROW = 2
@@ -67,7 +68,7 @@ def _design(size: int, first: Array, values: list[Array]) -> Array:
 
 
 @_design.defjvp
-def _design_jvp(size: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _design_jvp(size: int, primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     """A scatter is slower than selecting, but its transpose is a gather, far quicker than sums."""
     design, first = _design(size, *primals), primals[0]
     row, column = (lax.broadcasted_iota(first.dtype, first.shape, axis) for axis in (0, 1))

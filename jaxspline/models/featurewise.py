@@ -1,7 +1,7 @@
 """What layers and activations share: learnable splines of each input, on a grid of their own."""
 
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxspline.support.arrays import is_traced, matmul
 from jaxspline.support.checks import whole_number
 from jaxspline.support.compiling import compiled, sends_constants
 from jaxspline.support.pytree import Pytree, static
+from jaxspline.support.types import Numbers
 
 
 class Featurewise(Pytree):
@@ -44,7 +45,7 @@ class Featurewise(Pytree):
         return grid.for_each(grid.moved(fixed, self.knot_moves), len(self.coef))
 
     @property
-    def knots(self) -> Any:
+    def knots(self) -> Numbers:
         return self.basis.knots
 
     @property

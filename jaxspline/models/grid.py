@@ -2,7 +2,6 @@
 
 import functools
 import json
-from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +17,7 @@ from jaxspline.bases.truncated import TruncatedPowerBasis
 from jaxspline.data.origin import Origin
 from jaxspline.support.arrays import is_traced
 from jaxspline.support.status import Status
-from jaxspline.support.types import Numbers
+from jaxspline.support.types import Numbers, PyTree
 
 # Adapted knots are this part even, so that no stretch of the range is left without any.
 EVEN_SHARE = 0.1
@@ -70,20 +69,20 @@ def moved(basis: Basis, moves: Array | None) -> Basis:
     return basis._replace(offsets=jax.vmap(stretch_gaps)(basis.offsets, moves))
 
 
-def for_each(basis: Basis, rows: int) -> Any:
+def for_each(basis: Basis, rows: int) -> PyTree:
     if basis.batch_shape:
         return basis
     return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (rows, *leaf.shape)), basis)
 
 
-def subdivided(knots: Numbers, parts: int) -> Any:
+def subdivided(knots: Numbers, parts: int) -> Numbers:
     """Rows of knots with each span cut into equal parts. A repeated knot is repeated no further."""
     gaps, fractions = np.diff(knots), np.arange(parts) / parts
     kept = np.any(gaps > 0, axis=0)[:, None] | (fractions == 0)
     return np.c_[(knots[:, :-1, None] + gaps[..., None] * fractions)[:, kept], knots[:, -1]]
 
 
-def adapted(basis: Basis, rows: Any, n_interior: int) -> Any:
+def adapted(basis: Basis, rows: Numbers, n_interior: int) -> Numbers:
     """Knots near the quantiles of each row of offsets, or even ones where it has no spread."""
     lo, hi = np.asarray(basis.offsets, float)[:, [0, -1]].T
     rows = np.where(np.isfinite(rows), rows, np.nan)

@@ -1,7 +1,7 @@
 """A basis rewritten for regression and Bayesian models, fixed by the x of the data."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,6 +26,7 @@ from jaxspline.support.compiling import compiled, sends_constants
 from jaxspline.support.float64 import as_precision, in_float64
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
+from jaxspline.support.types import EitherArray, Numbers, PyTree
 
 
 class CentredBasis(Pytree):
@@ -118,13 +119,19 @@ class SmoothPrior(Pytree):
         return _spline(self.basis, sum(jnp.broadcast_arrays(*common_precision(parts))))
 
     @sends_constants
-    def lam(self, sigma: ArrayLike, scale: ArrayLike) -> Any:
+    def lam(self, sigma: ArrayLike, scale: ArrayLike) -> Numbers:
         """The lam of `penalized_spline` that gives the posterior mean, at this noise and scale."""
         ratio = jnp.asarray(sigma, self.free.dtype) / jnp.asarray(scale, self.free.dtype)
         return exponential(self.log_unit_lam + 2 * jnp.log(ratio))
 
 
-def _on_data(function: Any, basis: Basis, penalty: Penalty, x: ArrayLike, weights: Any) -> Any:
+def _on_data(
+    function: Callable[..., PyTree],
+    basis: Basis,
+    penalty: Penalty,
+    x: ArrayLike,
+    weights: ArrayLike | None,
+) -> PyTree:
     x = read(x, "x", dates=True)
     # The design does not depend on y, so any will do.
     observations = Observations.read(x, Host(np.zeros(x.shape[-1:])), weights)
@@ -196,5 +203,5 @@ def _combine(columns: Array, coef: ArrayLike, name: str) -> Array:
     return matmul(cast(values, dtype), columns.T.astype(dtype))
 
 
-def _spline(basis: Basis, working: Any) -> Spline:
+def _spline(basis: Basis, working: EitherArray) -> Spline:
     return assemble_spline(basis, working, Origin.zero(working.shape[:-1], working.dtype))

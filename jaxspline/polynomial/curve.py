@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, singledispatch
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -40,7 +40,10 @@ from jaxspline.support.devices import Argument
 from jaxspline.support.float64 import nearest_in
 from jaxspline.support.groups import Shortcut, map_in_groups
 from jaxspline.support.indexing import Batched
-from jaxspline.support.types import Numbers
+from jaxspline.support.types import EitherArray, Numbers, PyTree, Result
+
+if TYPE_CHECKING:
+    from scipy.interpolate import PPoly
 
 
 class Curve(Batched):
@@ -65,17 +68,17 @@ class Curve(Batched):
         """One curve, or a derivative, at these offsets and without its level."""
         raise NotImplementedError
 
-    def _map(self, function: Callable[..., Any], *arguments: tuple[Any, Shape]) -> Any:
+    def _map(self, function: Callable[..., Result], *arguments: tuple[PyTree, Shape]) -> Result:
         """`function(curve, *arguments)` for each curve of the batch."""
         return map_batch(function, (self, self.batch_shape), *arguments)
 
     @property
-    def _cycle(self) -> Any:
+    def _cycle(self) -> EitherArray | None:
         """The knots' offsets if the curve repeats exactly, or else None."""
         raise NotImplementedError
 
     @property
-    def _repeating_knots(self) -> Any:
+    def _repeating_knots(self) -> EitherArray | None:
         """The same, also if the curve drifts from period to period."""
         return self._cycle
 
@@ -103,7 +106,7 @@ class Curve(Batched):
     def _offsets(self, points: Points) -> Array:
         return self._origin.offsets(points, self._cycle)
 
-    def _map_points(self, function: Callable[..., Any], *queries: Any) -> Any:
+    def _map_points(self, function: Callable[..., Result], *queries: PyTree) -> Result:
         """`function(curve, *queries)` for each curve and its own share of the queries."""
         curve, *queries = common_precision((self, *queries))  # type: ignore[assignment]
         return curve._map(function, *with_queries(self.batch_shape, *queries))
@@ -141,7 +144,7 @@ class Curve(Batched):
         """The exact integral of the squared derivative over the knots' range, span by span."""
         return _roughness(self, whole_number(order, "order"))
 
-    def solve(self, value: ArrayLike = 0.0, *, size: int | None = None) -> Any:
+    def solve(self, value: ArrayLike = 0.0, *, size: int | None = None) -> Numbers:
         """The x within the knots at which the curve equals `value`, rising, padded with NaN.
 
         Each value, broadcast with the batch, gets the first `size` solutions on a new last axis;
@@ -160,7 +163,7 @@ class Curve(Batched):
         -1 for a minimum and 0 for padding. Gradients are implicit.
         """
         origin, found = _extrema(self, _room(size))
-        x: Any = origin.restore(found.x)
+        x: EitherArray = origin.restore(found.x)
         return found._replace(x=x)
 
     def project(self, basis: Any) -> Any:
@@ -215,10 +218,10 @@ class PiecewisePolynomial(Curve):
         self._set(**vars(_from_powers(*Origin.split(breaks, dtype), level, polynomials)))
 
     @property
-    def knots(self) -> Any:
+    def knots(self) -> Numbers:
         return self.origin.restore(self._without_padding(self.pieces.knots))
 
-    def _without_padding(self, per_knot: Numbers) -> Any:
+    def _without_padding(self, per_knot: Numbers) -> Numbers:
         """Absent points leave copies of the last knot, which one curve need not show."""
         if self.batch_shape or out_of_reach(self):
             return per_knot
@@ -226,7 +229,7 @@ class PiecewisePolynomial(Curve):
         return np.asarray(per_knot)[: max((knots < knots[-1]).sum() + 1, 2)]
 
     @property
-    def coef(self) -> Any:
+    def coef(self) -> Numbers:
         """The polynomials as the constructor takes them; in NumPy float64 unless traced."""
         table, scale = _about_left_knots(self)
         if out_of_reach(self):
@@ -279,7 +282,7 @@ class PiecewisePolynomial(Curve):
     def _nan_unless(self, ok: Array) -> "PiecewisePolynomial":
         return self._replace(pieces=self.pieces._replace(coef=nan_unless(ok, self.pieces.coef)))
 
-    def _map(self, function: Callable[..., Any], *arguments: tuple[Any, Shape]) -> Any:
+    def _map(self, function: Callable[..., Result], *arguments: tuple[PyTree, Shape]) -> Result:
         """Each curve's tables are as large as its data, so a batch goes in groups."""
         if not self.batch_shape:
             return super()._map(function, *arguments)
@@ -290,7 +293,7 @@ class PiecewisePolynomial(Curve):
             placing = curves[0].origin, curves[0].pieces._replace(coef=None, drift=None)
             origin, pieces = first_row(placing)
 
-            def quickly(own: PiecewisePolynomial, *rest: Any) -> Any:
+            def quickly(own: PiecewisePolynomial, *rest: object) -> Result:
                 placed = pieces._replace(coef=own.pieces.coef, drift=own.pieces.drift)
                 return function(from_pieces(placed, origin, own.level), *rest)
 
@@ -300,7 +303,7 @@ class PiecewisePolynomial(Curve):
         points = max(self.pieces.knots.shape[-1], largest_row(*arguments))
         return map_in_groups(function, points, own, *arguments, shortcut=with_shared_knots)
 
-    def to_scipy(self) -> Any:
+    def to_scipy(self) -> "PPoly":
         """The same curve as a `scipy.interpolate.PPoly`, with a span for each tail."""
         drift_terms = None if self.pieces.drift is None else self.pieces.drift.shape[-1]
         return to_ppoly(
@@ -308,12 +311,12 @@ class PiecewisePolynomial(Curve):
         )
 
     @property
-    def _cycle(self) -> Any:
+    def _cycle(self) -> Numbers | None:
         drift = self.pieces.drift
         return self.pieces.knots if drift is not None and drift.shape[-1] == 1 else None
 
     @property
-    def _repeating_knots(self) -> Any:
+    def _repeating_knots(self) -> Numbers | None:
         return None if self.pieces.drift is None else self.pieces.knots
 
     def _describe(self) -> str:
@@ -321,7 +324,7 @@ class PiecewisePolynomial(Curve):
         return f"degree={self.degree}, {count} knots{batch_note(self)}"
 
 
-def batch_note(tree: Any) -> str:
+def batch_note(tree: Batched) -> str:
     return f", batch_shape={tree.batch_shape}" if tree.batch_shape else ""
 
 

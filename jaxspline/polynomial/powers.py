@@ -1,8 +1,8 @@
 """Polynomials as coefficients of rising powers, on the last axis."""
 
 import math
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,10 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxspline.polynomial.sums import linear_rows_at, map_chunks, power_columns
 from jaxspline.support.arrays import stored, take
+from jaxspline.support.types import EitherArray, Numbers
 
 
-def along_last(values: Any, like: Array) -> Array:
+def along_last(values: Numbers | Sequence[float], like: Array) -> Array:
     """Constants laid along the last axis of `like`, in its dtype."""
     return jnp.asarray(values, like.dtype).reshape((1,) * (like.ndim - 1) + (-1,))
 
@@ -45,7 +46,7 @@ def taylor(coef: Array, t: Array) -> Array:
     return jnp.stack([horner(differentiate(coef, k), t) / math.factorial(k) for k in orders], -1)
 
 
-def in_units_of_x(coef: Any, scale: Any, xp: ModuleType = jnp) -> Any:
+def in_units_of_x(coef: EitherArray, scale: EitherArray, xp: ModuleType = jnp) -> EitherArray:
     """From powers of t to powers of x = scale * t, which float32 may be unable to hold."""
     return xp.stack([per_unit(coef[..., k], scale, k) for k in range(coef.shape[-1])], axis=-1)
 
@@ -75,7 +76,9 @@ def horner_by_piece(coef: Array, piece: Array, t: Array) -> Array:
     return value
 
 
-def _horner_by_piece_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _horner_by_piece_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
     (coef, piece, t), (d_coef, _, d_t) = primals, tangents
     t = stored(t)
 

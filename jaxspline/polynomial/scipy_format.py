@@ -1,13 +1,16 @@
 """To SciPy's `PPoly`."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxspline.support.types import Numbers
 
+if TYPE_CHECKING:
+    from scipy.interpolate import PPoly
 
-def to_ppoly(knots: Numbers, coef: Numbers, drift_terms: int | None) -> Any:
+
+def to_ppoly(knots: Numbers, coef: Numbers, drift_terms: int | None) -> "PPoly":
     """From rising powers about each piece's left knot. Each tail becomes a span of its own."""
     from scipy.interpolate import PPoly
 

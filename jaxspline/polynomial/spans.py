@@ -16,14 +16,14 @@ from jaxspline.data.arrays import ArrayLike, Host, read
 from jaxspline.support.arrays import stored, take, with_value
 from jaxspline.support.exporting import exportable
 from jaxspline.support.status import Status
-from jaxspline.support.types import Numbers
+from jaxspline.support.types import EitherArray, Numbers
 
 
 @exportable
 class Frame(NamedTuple):
     """Each piece's own coordinate, `t = (x - anchor) / scale`."""
 
-    anchor: Any
+    anchor: EitherArray
     scale: Array
 
 
@@ -42,7 +42,7 @@ def read_knots(knots: ArrayLike) -> Any:
     return values
 
 
-def in_order(knots: Numbers, xp: ModuleType = jnp) -> Any:
+def in_order(knots: Numbers, xp: ModuleType = jnp) -> Array:
     width = knots[..., -1] - knots[..., 0]
     return (xp.diff(knots) >= 0).all(axis=-1) & (width > 0) & xp.isfinite(width)
 

@@ -3,9 +3,8 @@
 Adding up chunk by chunk also keeps float32 sums accurate for any number of points.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jax import Array, lax
 
 from jaxspline.support.arrays import exceeds, matmul, take
 from jaxspline.support.devices import varying_like
+from jaxspline.support.types import PyTree
 
 CHUNK = 2048
 # A GPU takes this many chunks at once.
@@ -31,7 +31,7 @@ def _per_platform(run: Callable[..., Array], function: Callable[..., Array], siz
     """`run(function, length)` on single chunks for a CPU, and on several abreast for a GPU."""
     abreast = min(size // CHUNK, ABREAST)
 
-    def side_by_side(shared: Any, *arrays: Array) -> Array:
+    def side_by_side(shared: PyTree, *arrays: Array) -> Array:
         return jax.vmap(partial(function, shared))(*(a.reshape(abreast, CHUNK) for a in arrays))
 
     return lax.platform_dependent(
@@ -54,7 +54,7 @@ def map_chunks(function: Callable[..., Array], *arrays: Array) -> Array:
     return _per_platform(run, jax.jit(lambda _, *chunk: function(*chunk)), size)
 
 
-def sum_chunks(function: Callable[..., Any], shared: Any, *arrays: Array) -> Any:
+def sum_chunks(function: Callable[..., PyTree], shared: PyTree, *arrays: Array) -> PyTree:
     """`function(shared, *arrays)` for a sum over points, to which a point of zeros adds nothing."""
     if arrays[0].size <= CHUNK:
         return function(shared, *arrays)
@@ -91,7 +91,7 @@ def _chunk_at(arrays: tuple[Array, ...], start: Array, length: int) -> list[Arra
     return [jnp.where(fresh, a, jnp.zeros_like(a)) for a in chunks]
 
 
-def _accumulate(term: Callable[[Any], Array], items: Any, like: Array) -> Array:
+def _accumulate(term: Callable[[PyTree], Array], items: PyTree, like: Array) -> Array:
     term = jax.jit(term)  # so that it is traced once
     result = jax.eval_shape(term, jax.tree.map(lambda leaf: leaf[0], items))
     zero = jax.tree.map(lambda part: jnp.zeros_like(like, part.dtype, shape=part.shape), result)
@@ -102,7 +102,7 @@ def _accumulate(term: Callable[[Any], Array], items: Any, like: Array) -> Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _sum_in_place(
-    function: Callable[..., Array], length: int, shared: Any, arrays: tuple[Array, ...]
+    function: Callable[..., Array], length: int, shared: PyTree, arrays: tuple[Array, ...]
 ) -> Array:
     def term(start: Array) -> Array:
         return function(shared, *_chunk_at(arrays, start, length))
@@ -111,9 +111,11 @@ def _sum_in_place(
 
 
 @_sum_in_place.defjvp
-def _sum_jvp(function: Any, length: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _sum_jvp(
+    function: Callable[..., Array], length: int, primals: PyTree, tangents: PyTree
+) -> tuple[Array, Array]:
     # Slices of the whole array would cost a pass over all of it for each chunk, in reverse mode.
-    def sum_of_copies(shared: Any, arrays: tuple[Array, ...]) -> Array:
+    def sum_of_copies(shared: PyTree, arrays: tuple[Array, ...]) -> Array:
         term = jax.checkpoint(lambda chunk: function(shared, *chunk))
         return _accumulate(term, _chunks(arrays, length), arrays[0])
 
@@ -165,7 +167,7 @@ def rows_at(table: Array, piece: Array) -> Array:
 rows_at.defjvps(lambda change, _, table, piece: linear_rows_at(change, piece), None)
 
 
-def power_columns(t: Array, exponents: Any) -> Array:
+def power_columns(t: Array, exponents: Sequence[int] | np.ndarray) -> Array:
     """A column `t**e` for each exponent. XLA makes one vector loop of this, unlike `jnp.stack`."""
     exponents = np.asarray(exponents)[None, :]
     table, square = jnp.ones((t.size, exponents.size), t.dtype), t[:, None]

@@ -6,7 +6,7 @@ change. So d rho = -(dg / d rho)⁻¹ dg, for one lam or for several.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxspline.selection import criteria
 from jaxspline.solvers.summary import Solver
 from jaxspline.support import dense
 from jaxspline.support.arrays import batched_like, jvp_of_moving, matmul, stop_gradient_unless
+from jaxspline.support.types import PyTree
 
 
 class Choice(NamedTuple):
@@ -39,17 +40,19 @@ def slope_of(criterion: str, log_lam: Array, inputs: tuple[Solver, Array]) -> Ar
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def stationary(
-    slope: Callable[[Array, Any], Array], log_lam: Array, interior: Array, inputs: Any
+    slope: Callable[[Array, PyTree], Array], log_lam: Array, interior: Array, inputs: PyTree
 ) -> Array:
     """`log_lam`, with the derivatives that keep `slope(log_lam, inputs)` at zero."""
     return batched_like(log_lam, (interior, inputs))
 
 
-def _stationary_jvp(slope: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _stationary_jvp(
+    slope: Callable[[Array, PyTree], Array], primals: PyTree, tangents: PyTree
+) -> tuple[Array, Array]:
     log_lam = stationary(slope, *primals)
     interior, inputs = primals[1:]
 
-    def gated(log_lam: Array, inputs: Any) -> Array:
+    def gated(log_lam: Array, inputs: PyTree) -> Array:
         # At an end of the search lam stays put, and the slope there may not even be finite.
         return slope(*stop_gradient_unless(interior.any(), (log_lam, inputs)))
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,8 @@ from jax import Array, lax
 
 from jaxspline.solvers.summary import Profile, Profiler, Sizes, Solver, Summary
 from jaxspline.support.arrays import epsilon, safe_divide
+from jaxspline.support.types import Result
 
-Result = TypeVar("Result")
 CRITERIA = ("reml", "gcv", "loocv")
 
 

@@ -1,6 +1,5 @@
 """How smooth the user wants the curve: a lam, a criterion or a df."""
 
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,7 @@ from jaxspline.support.batching import Shape
 from jaxspline.support.checks import one_of
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status, first_fault
+from jaxspline.support.types import EitherArray
 
 
 class Smoothness(Pytree):
@@ -23,7 +23,7 @@ class Smoothness(Pytree):
     # the log lam that was chosen for the batch, which is NaN if its df was out of reach.
     # "laplace" is REML at a known noise, which `value` holds.
     rule: str = static()
-    value: Any
+    value: EitherArray
     # Whether one lam is to be chosen for the whole batch.
     joint: bool = static(default=False)
     # In an IRLS step: the last step's log lam, and whether it is to stay.

@@ -16,6 +16,7 @@ from jaxspline.bases.tables import Lookup
 from jaxspline.support import dense
 from jaxspline.support.arrays import epsilon, safe_divide, safe_sqrt, stored, take
 from jaxspline.support.loops import tight_scan
+from jaxspline.support.types import PyTree
 
 
 class Band(NamedTuple):
@@ -66,7 +67,7 @@ class Band(NamedTuple):
         def shift(rows: list[list[Array]]) -> list[list[Array]]:
             return [[*row[:-1], zero, row[-1]] for row in rows[1:]] + [[zero] * 2]
 
-        def step(state: Any, given: Any) -> Any:
+        def step(state: PyTree, given: PyTree) -> PyTree:
             (owed, open_rows), (normal, penalty) = state, given
             row = [normal[k] - owed[0][k] for k in range(width + 1)]
             inverse = safe_divide(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxspline.storage import format1, nodes, schema
+from jaxspline.support.types import EitherArray, Stored
 
 VERSION = 2
 MANIFEST = "jaxspline"
@@ -17,7 +18,7 @@ MANIFEST = "jaxspline"
 _MIGRATIONS = {1: format1.migrate}
 
 
-def save(path: str | os.PathLike[str], obj: Any) -> None:
+def save(path: str | os.PathLike[str], obj: object) -> None:
     """Write a basis, curve, fit, batch or layer to one `.npz` file, with every digit.
 
     Lists, tuples and dicts of these, and of arrays, numbers and text, are saved too. The file
@@ -27,7 +28,7 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
     >>> float(js.load("line.npz")(0.5))
     1.0
     """
-    arrays: dict[str, Any] = {}
+    arrays: dict[str, EitherArray] = {}
     manifest = {"version": VERSION, "object": nodes.encode(obj, arrays, schema.describe)}
     arrays[MANIFEST] = np.frombuffer(json.dumps(manifest, allow_nan=False).encode(), np.uint8)
     target = Path(path).resolve()
@@ -44,7 +45,7 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
         draft.unlink(missing_ok=True)
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: str | os.PathLike[str]) -> Stored:
     """Read what `save` wrote, in this release or an earlier one. No code in the file is run.
 
     Raises:

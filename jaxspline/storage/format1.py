@@ -5,11 +5,11 @@ Format 1 named each record after a class of release 0.2.0, and stored that class
 
 import itertools
 import json
-from typing import Any
 
 import numpy as np
 
 from jaxspline.storage.nodes import Record
+from jaxspline.support.types import Stored
 
 _KNOTS, _COEF, _ROOT = {"offsets": "knots"}, {"working": "coef"}, {"covariance_root": "root"}
 _FIT = {
@@ -89,7 +89,7 @@ def _basis_from_text(text: str) -> Record:
     high = np.asarray(origin, np.float64)
     zero = np.zeros_like(high)
     error = zero if extrapolate == "periodic" else None
-    fields: dict[str, Any] = {
+    fields: dict[str, Stored] = {
         "offsets": np.asarray(knots, np.float64),
         "origin": Record(
             "origin", {"high": high, "low": zero, "dated": dated, "period_error": error}

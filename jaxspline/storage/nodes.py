@@ -3,13 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxspline.support.arrays import out_of_reach
+from jaxspline.support.types import EitherArray, Json, Numbers, Stored
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,17 +17,17 @@ class Record:
     """One object as a file describes it. Its fields may hold further records."""
 
     kind: str
-    fields: dict[str, Any]
+    fields: dict[str, Stored]
 
 
 class Refusal(Exception):
     """The file is sound, but cannot be opened here."""
 
 
-def encode(value: Any, arrays: dict[str, Any], describe: Callable[[Any], Record]) -> Any:
+def encode(value: Stored, arrays: dict[str, Numbers], describe: Callable[[Stored], Record]) -> Json:
     """The node for a value. Its arrays are added to `arrays`, and `describe` sees its objects."""
 
-    def each(items: Mapping[str, Any]) -> dict[str, Any]:
+    def each(items: Mapping[str, object]) -> dict[str, Json]:
         return {key: encode(item, arrays, describe) for key, item in items.items()}
 
     kind = type(value)
@@ -47,10 +47,10 @@ def encode(value: Any, arrays: dict[str, Any], describe: Callable[[Any], Record]
     return {"kind": record.kind, "fields": each(record.fields)}
 
 
-def decode(node: Any, arrays: Mapping[str, Any]) -> Any:
+def decode(node: Json, arrays: Mapping[str, np.ndarray]) -> Stored:
     """The value of a node, with a `Record` for each object."""
 
-    def each(items: Mapping[str, Any]) -> dict[str, Any]:
+    def each(items: Mapping[str, Json]) -> dict[str, Stored]:
         return {key: decode(item, arrays) for key, item in items.items()}
 
     match node:
@@ -73,10 +73,12 @@ def decode(node: Any, arrays: Mapping[str, Any]) -> Any:
     raise ValueError(f"unknown node {str(node)[:50]}")
 
 
-def map_records(function: Callable[[Record], Any], value: Any, *, inner: bool = True) -> Any:
+def map_records(
+    function: Callable[[Record], object], value: Stored, *, inner: bool = True
+) -> Stored:
     """Replace each record by a function of it: the inner ones first, or else only the outermost."""
 
-    def visit(item: Any) -> Any:
+    def visit(item: Stored) -> Stored:
         return map_records(function, item, inner=inner)
 
     if isinstance(value, Record):
@@ -86,7 +88,7 @@ def map_records(function: Callable[[Record], Any], value: Any, *, inner: bool = 
     return type(value)(map(visit, value)) if type(value) in (list, tuple) else value
 
 
-def unrounded(array: Any) -> Any:
+def unrounded(array: Numbers) -> Numbers:
     """The same array, or a refusal if JAX would drop some of its digits."""
     if hasattr(array, "dtype") and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
         raise Refusal(
@@ -96,7 +98,7 @@ def unrounded(array: Any) -> Any:
     return array
 
 
-def _encode_array(value: Any, arrays: dict[str, Any]) -> Any:
+def _encode_array(value: EitherArray, arrays: dict[str, Numbers]) -> Json:
     if out_of_reach(value):
         raise TypeError("js.save needs the values: call it outside jit, with all on this machine.")
     if isinstance(value, np.ma.MaskedArray):

@@ -6,10 +6,11 @@ are not: when one changes, only its conversion here does.
 
 from collections.abc import Callable, Mapping
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxspline.bases.basis import MAX_DEGREE, Basis
 from jaxspline.bases.bspline import EXTRAPOLATIONS, BSplineBasis
@@ -42,28 +43,29 @@ from jaxspline.polynomial.spans import Frame
 from jaxspline.storage.nodes import Record, map_records, unrounded
 from jaxspline.support.checks import one_of, whole_number
 from jaxspline.support.pytree import Pytree
+from jaxspline.support.types import EitherArray, PyTree, Stored
 from jaxspline.tuning.tune import History, Tuned
 
-Fields = dict[str, Any]
+Fields = dict[str, Stored]
 
 
 class Kind(NamedTuple):
     """The class that holds a kind of record today, and the conversions between them."""
 
-    holder: Any
+    holder: type
     # Each stored field, and the attribute that shows it.
     attributes: dict[str, str]
     # From those attributes to the class's own fields, where they differ or need a check.
     restore: Callable[..., Fields] = dict
     # Each stored field that no attribute shows, and how it is found.
-    derived: Mapping[str, Callable[[Any], Any]] = {}
+    derived: Mapping[str, Callable[[PyTree], object]] = {}
 
     @property
     def fields(self) -> list[str]:
         return [*self.attributes, *self.derived]
 
 
-def describe(value: Any) -> Record:
+def describe(value: object) -> Record:
     """The record of one object. Any objects within it are left as they are."""
     for name, kind in KINDS.items():
         if type(value) is kind.holder:
@@ -77,16 +79,16 @@ def describe(value: Any) -> Record:
     )
 
 
-def rebuild(contents: Any) -> Any:
+def rebuild(contents: Stored) -> Stored:
     """With an object for each record."""
 
-    def whole(record: Record) -> Any:
+    def whole(record: Record) -> object:
         return jax.tree.map(unrounded, map_records(_build, record))
 
     return map_records(whole, contents, inner=False)
 
 
-def _build(record: Record) -> Any:
+def _build(record: Record) -> object:
     kind = KINDS[record.kind]
     if set(record.fields) != set(kind.fields):
         raise ValueError(f"a {record.kind} has the fields {kind.fields}")
@@ -99,10 +101,10 @@ def _fields(*same: str, **renamed: str) -> dict[str, str]:
     return {name: name for name in same} | renamed
 
 
-def _basis(holder: type[Basis], *stored: str, **fixed: Any) -> Kind:
+def _basis(holder: type[Basis], *stored: str, **fixed: object) -> Kind:
     """A kind of basis stores only the options that are not the same for all of that kind."""
 
-    def restore(**fields: Any) -> Fields:
+    def restore(**fields: Stored) -> Fields:
         if "degree" in stored:
             whole_number(fields["degree"], "degree", most=MAX_DEGREE)
         if "extrapolate" in stored:
@@ -123,7 +125,12 @@ def _terms(holder: type[AdditiveBasis]) -> Kind:
 
 def _polynomials() -> Kind:
     def restore(
-        knots: Any, centres: Any, scales: Any, coef: Any, drift: Any, **rest: Any
+        knots: EitherArray,
+        centres: EitherArray,
+        scales: EitherArray,
+        coef: EitherArray,
+        drift: EitherArray,
+        **rest: Stored,
     ) -> Fields:
         return {"pieces": Pieces(knots, Frame(centres, scales), coef, drift), **rest}
 
@@ -134,7 +141,9 @@ def _polynomials() -> Kind:
 
 
 def _fit(holder: type[Fit]) -> Kind:
-    def restore(sigma: Any, gcv: Any, reml: Any, weights: Any, family: str, **rest: Any) -> Fields:
+    def restore(
+        sigma: Array, gcv: Array, reml: Array, weights: Array | None, family: str, **rest: Stored
+    ) -> Fields:
         statistics = Statistics.of(sigma=sigma, gcv=gcv, reml=reml, weights=weights)
         return {"statistics": statistics, "family": one_of(family, "family", FAMILIES), **rest}
 
@@ -143,7 +152,7 @@ def _fit(holder: type[Fit]) -> Kind:
     return Kind(holder, shown | own | {"weight_unit": "weight_scale"}, restore)
 
 
-def _penalized_band(penalty: str, order: int, **rest: Any) -> Fields:
+def _penalized_band(penalty: str, order: int, **rest: Stored) -> Fields:
     penalty, order = Penalty.checked(penalty, order, None)
     return {"penalty": penalty, "order": order, **rest}
 
@@ -151,10 +160,10 @@ def _penalized_band(penalty: str, order: int, **rest: Any) -> Fields:
 def _on_fixed_knots(holder: type, *fields: str) -> Kind:
     """A part of a model, whose basis is no leaf and so has every digit in any precision."""
 
-    def restore(basis: Basis, **rest: Any) -> Fields:
+    def restore(basis: Basis, **rest: Stored) -> Fields:
         return {"grid": grid.freeze(basis, *basis.batch_shape or (1,)), **rest}
 
-    def basis(part: Any) -> Basis:
+    def basis(part: PyTree) -> Basis:
         return grid.thaw(part.grid, np.dtype(np.float64))
 
     return Kind(holder, _fields(*fields), restore, {"basis": basis})

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.lax import stop_gradient
 
 from jaxspline.support.devices import varying_like
+from jaxspline.support.types import Numbers, PyTree
 
 Tree = TypeVar("Tree")
 Inputs = TypeVar("Inputs")
@@ -42,7 +43,7 @@ def with_derivatives(value: Tree, formula: Callable[..., Tree], *inputs: object)
     def attach(value: Tree, inputs: tuple[object, ...]) -> Tree:
         return batched_like(value, inputs)
 
-    def differentiate(primals: Any, tangents: Any) -> tuple[Tree, Tree]:
+    def differentiate(primals: PyTree, tangents: PyTree) -> tuple[Tree, Tree]:
         value, inputs = primals
         found, change = jvp_of_moving(lambda inputs: formula(*inputs), inputs, tangents[1])
         return batched_like((jax.tree.map(with_value, value, found), change), primals)
@@ -63,7 +64,7 @@ def split_moving(
     inputs: Inputs, tangents: Inputs
 ) -> tuple[Leaves, Leaves, Callable[[Leaves], Inputs]]:
     """The leaves that have tangents, those tangents, and a function that puts such leaves back."""
-    structure: Any
+    structure: jax.tree_util.PyTreeDef
     leaves, structure = jax.tree.flatten(inputs)
     changes = dict(enumerate(structure.flatten_up_to(tangents)))
     changes = {i: change for i, change in changes.items() if not isinstance(change, SymbolicZero)}
@@ -182,7 +183,7 @@ def _computed_once(array: Array, everywhere: bool) -> Array:
 _computed_once.defjvp(lambda own, value, change: (_computed_once(*value, own), change[0]))
 
 
-def exceeds(size: Any, limit: int) -> bool:
+def exceeds(size: int, limit: int) -> bool:
     """False for a symbolic size, as in `jax.export`, which then takes the plain way."""
     return not jax.export.is_symbolic_dim(size) and size > limit
 
@@ -191,7 +192,7 @@ def epsilon(array: Array) -> float:
     return float(jnp.finfo(array.dtype).eps)
 
 
-def is_float(array: Any) -> bool:
+def is_float(array: Numbers) -> bool:
     return jnp.issubdtype(jnp.result_type(array), jnp.floating)
 
 
@@ -207,7 +208,7 @@ def out_of_reach(*trees: object) -> bool:
     )
 
 
-def near_host(values: Any) -> bool:
+def near_host(values: object) -> bool:
     """Whether NumPy can see these values without a transfer."""
     if not isinstance(values, jax.Array):
         return True

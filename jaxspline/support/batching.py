@@ -2,17 +2,16 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxspline.support.devices import Argument, Shape, on_own_devices
-
-Result = TypeVar("Result")
+from jaxspline.support.types import EitherArray, PyTree, Result
 
 
 def batch_shape(**shapes: Shape) -> Shape:
@@ -51,9 +50,9 @@ def vmapped(function: Callable[..., Result], *arguments: Argument) -> Result:
     return jax.vmap(inner, in_axes=axes)(*trees)
 
 
-def map_alike(function: Callable[[Any], Result], trees: Sequence[Any]) -> list[Result]:
+def map_alike(function: Callable[[PyTree], Result], trees: Sequence[PyTree]) -> list[Result]:
     """`map`, with the trees of one structure and shape side by side, so that they compile once."""
-    kinds: dict[Any, list[int]] = {}
+    kinds: dict[Hashable, list[int]] = {}
     for place, tree in enumerate(trees):
         leaves, structure = jax.tree.flatten(tree)
         kinds.setdefault(
@@ -71,11 +70,11 @@ def map_alike(function: Callable[[Any], Result], trees: Sequence[Any]) -> list[R
     return [results[place] for place in range(len(trees))]
 
 
-def first_row(tree: object) -> Any:
+def first_row(tree: object) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[0], tree)
 
 
-def rows_are_equal(tree: object) -> Any:
+def rows_are_equal(tree: object) -> Array:
     return jnp.array([(leaf == leaf[:1]).all() for leaf in jax.tree.leaves(tree)], bool).all()
 
 
@@ -87,12 +86,12 @@ def largest_row(*arguments: Argument) -> int:
     return max(map(math.prod, sizes), default=1)
 
 
-def overlapping_starts(count: int, size: int) -> Any:
+def overlapping_starts(count: int, size: int) -> EitherArray:
     """Of parts of one size, which compile once. The last part overlaps the one before."""
     return np.minimum(np.arange(0, count, size, dtype=np.int32), count - size)
 
 
-def with_queries(batch: Shape, *queries: Any) -> list[tuple[Any, Shape]]:
+def with_queries(batch: Shape, *queries: PyTree) -> list[tuple[PyTree, Shape]]:
     """Queries as arguments of `map_batch`, beside a batch of curves."""
     return [(query, query_batch(batch, query.shape)) for query in queries]
 

@@ -2,10 +2,9 @@
 
 import numbers
 from collections.abc import Collection
-from typing import Any
 
 
-def whole_number(value: Any, name: str, least: int = 0, most: int | None = None) -> int:
+def whole_number(value: object, name: str, least: int = 0, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(
             f"{name} must be a Python integer, found {value!r}. It sets array shapes, so under "
@@ -18,7 +17,7 @@ def whole_number(value: Any, name: str, least: int = 0, most: int | None = None)
     return number
 
 
-def one_of(value: Any, name: str, choices: Collection[str]) -> str:
+def one_of(value: object, name: str, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, found {value!r}.")
     return value

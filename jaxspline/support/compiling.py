@@ -4,17 +4,16 @@ import functools
 import math
 import os
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec
 
 import jax
 import numpy as np
 from jax.extend import core
 from numpy.typing import DTypeLike
 
-from jaxspline.support.types import Numbers
+from jaxspline.support.types import Numbers, Result
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 # A pass over this many numbers takes less time, even unoptimised, than the call that starts it.
 FEW_NUMBERS = 1000
 

@@ -1,7 +1,6 @@
 """Dense factorisations of small matrices. Their results are constants to every derivative."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,7 @@ from jax.lax import stop_gradient
 from jax.scipy.linalg import cho_factor, cho_solve, solve_triangular
 
 from jaxspline.support.arrays import matmul
-
-Result = TypeVar("Result")
+from jaxspline.support.types import Result
 
 
 def _one_at_a_time(factorise: Callable[[Array], Result]) -> Callable[[Array], Result]:
@@ -93,7 +91,7 @@ def inverse(matrix: Array) -> Array:
 
 
 @inverse.defjvp
-def _inverse_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _inverse_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     value = inverse(*primals)
     return value, -matmul(value, matmul(tangents[0], value))
 
@@ -123,7 +121,9 @@ def near_identity(change: Array) -> tuple[Array, Array]:
 
 
 @near_identity.defjvp
-def _near_identity_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _near_identity_jvp(
+    primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     root, log_det = near_identity(*primals)
     whitened = matmul(root.T, matmul(tangents[0], root))
     return (root, log_det), (-matmul(root, whitened) / 2, jnp.trace(whitened))

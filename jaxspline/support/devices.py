@@ -1,22 +1,23 @@
 """Batches that are sharded over devices: each device works on its own curves, and on no others."""
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
-from jax import lax
+from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from jaxspline.support.types import PyTree, Result
+
 Shape = tuple[int, ...]
-Argument = tuple[Any, Shape]
-Result = TypeVar("Result")
+Argument = tuple[PyTree, Shape]
 
 
 def varying_like(tree: Result, *others: object) -> Result:
     """Inside `shard_map`, mark a tree as differing between devices wherever anything given does."""
 
-    def axes(leaf: Any) -> frozenset[Any]:
+    def axes(leaf: Array) -> frozenset[Hashable]:
         return jax.typeof(leaf).manual_axis_type.varying
 
     needed = frozenset().union(*map(axes, jax.tree.leaves((tree, others))))
@@ -72,7 +73,7 @@ def on_own_devices(run: Callable[..., Result], *arguments: Argument) -> Result:
 
 
 def _mesh_axes_of_batch(
-    mesh: Any, batch: Shape, arguments: tuple[Argument, ...]
+    mesh: jax.sharding.Mesh, batch: Shape, arguments: tuple[Argument, ...]
 ) -> tuple[Any, ...]:
     """For each axis of the batch, the mesh axes that it is split over."""
     if mesh.explicit_axes:  # as in the argument that is split the most
@@ -84,7 +85,7 @@ def _mesh_axes_of_batch(
                 options.append(tuple(a if isinstance(a, tuple) else (a,) * bool(a) for a in own))
         return max(options, key=lambda option: sum(map(len, option)))
     # Automatic axes do not show in an array's type, so deal them out in order.
-    split: list[tuple[Any, ...]] = [()] * len(batch)
+    split: list[tuple[Hashable, ...]] = [()] * len(batch)
     left = list(batch)
     for name in mesh.auto_axes:
         fits = [axis for axis, size in enumerate(left) if size % mesh.shape[name] == 0]

@@ -2,10 +2,12 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 import jax
+
+from jaxspline.support.types import Json
 
 Kind = TypeVar("Kind", bound=type)
 
@@ -43,7 +45,7 @@ def exportable(kind: Kind) -> Kind:
 
 
 def register_pytree(
-    kind: type, unflatten: Callable[..., object], defaults: tuple[Any, ...]
+    kind: type, unflatten: Callable[..., object], defaults: tuple[object, ...]
 ) -> None:
     """The same for a pytree whose static fields JSON can hold.
 
@@ -51,7 +53,7 @@ def register_pytree(
         defaults: for each static field, the value that it has in exports made before it existed.
     """
 
-    def read_options(text: bytes) -> tuple[Any, ...]:
+    def read_options(text: bytes) -> tuple[Hashable, ...]:
         options = _as_tuples(json.loads(text))
         return options + defaults[len(options) :]
 
@@ -79,6 +81,6 @@ def _name(kind: type) -> str:
     return name if _definitions[name] == 1 else f"{name}#{_definitions[name]}"
 
 
-def _as_tuples(value: Any) -> Any:
+def _as_tuples(value: Json) -> Json:
     """Static fields, as they were before JSON made lists of them."""
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,8 @@ from jax import Array, lax
 from jaxspline.support.arrays import batched_like, exceeds, jvp_of_moving
 from jaxspline.support.batching import Shape, overlapping_starts, vmapped
 from jaxspline.support.devices import Argument, on_own_devices, varying_like
+from jaxspline.support.types import PyTree, Result
 
-Result = TypeVar("Result")
 # The points in a group: what stays in a CPU's cache, and what keeps a GPU busy.
 CPU_POINTS, GPU_POINTS = 25_600, 2**24
 
@@ -24,7 +24,7 @@ class Shortcut(NamedTuple):
     # A plain boolean if the host knows, and then only one way is compiled.
     applies: Array | bool
     # Does the work that all curves share, and returns what is to stand in for the usual way.
-    prepare: Callable[[], Any]
+    prepare: Callable[[], PyTree]
 
 
 def map_in_groups(
@@ -47,15 +47,15 @@ def map_in_groups(
 
 
 class _Job(NamedTuple):
-    function: Callable[..., Any]
+    function: Callable[..., PyTree]
     points: int
     shapes: tuple[Shape, ...]
     shortcut: Callable[..., Shortcut | None] | None
 
-    def run(self, large: Callable[..., Any], trees: tuple[Any, ...]) -> Any:
+    def run(self, large: Callable[..., PyTree], trees: tuple[PyTree, ...]) -> PyTree:
         """On each device, with `large(job, count, trees)` if the flattened batch is large."""
 
-        def local(*arguments: Argument) -> Any:
+        def local(*arguments: Argument) -> PyTree:
             batch = jnp.broadcast_shapes(*(shape for _, shape in arguments))
             count = math.prod(batch)
             if not (exceeds(count, 1) and exceeds(count * self.points, 2 * CPU_POINTS)):
@@ -68,16 +68,18 @@ class _Job(NamedTuple):
 
         return on_own_devices(local, *zip(trees, self.shapes, strict=True))
 
-    def in_groups(self, loop: Callable[..., Any], count: int, trees: tuple[Any, ...]) -> Any:
+    def in_groups(
+        self, loop: Callable[..., PyTree], count: int, trees: tuple[PyTree, ...]
+    ) -> PyTree:
         """`loop(function of a group, group size, rows)`, with the platform's group size."""
         own = [tree if shape else None for tree, shape in zip(trees, self.shapes, strict=True)]
 
-        def on_group(rows: list[Any]) -> Any:
+        def on_group(rows: list[PyTree]) -> PyTree:
             triples = zip(rows, trees, self.shapes, strict=True)
             mapped = jax.vmap(self.function, [0 if shape else None for shape in self.shapes])
             return mapped(*(row if shape else tree for row, tree, shape in triples))
 
-        def with_room_for(points: int) -> Any:
+        def with_room_for(points: int) -> PyTree:
             groups = -(-count // max(points // max(self.points, 1), 1))
             size = -(-count // groups)
             # Whole vectors, but an odd number: strides of a power of two collide in the cache.
@@ -100,14 +102,14 @@ def _flatten(tree: object, shape: Shape, batch: Shape) -> Argument:
     return jax.tree.map(flatten, tree), flat
 
 
-def _in_place(on_group: Callable[..., Any], size: int, own: list[Any]) -> Any:
+def _in_place(on_group: Callable[..., Result], size: int, own: list[PyTree]) -> Result:
     """Neither the arguments nor the results are copied."""
     count = len(jax.tree.leaves(own)[0])
 
-    def compute(start: Array) -> Any:
+    def compute(start: Array) -> Result:
         return on_group(jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), own))
 
-    def fill(results: Any, start: Array) -> tuple[Any, None]:
+    def fill(results: Result, start: Array) -> tuple[Result, None]:
         place = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
         return jax.tree.map(place, results, compute(start)), None
 
@@ -117,7 +119,7 @@ def _in_place(on_group: Callable[..., Any], size: int, own: list[Any]) -> Any:
     return lax.scan(fill, varying_like(empty, own), starts)[0]
 
 
-def _on_copies(on_group: Callable[..., Any], size: int, own: list[Any]) -> Any:
+def _on_copies(on_group: Callable[..., Result], size: int, own: list[PyTree]) -> Result:
     """For derivatives: in reverse mode, each slice would cost a pass over the whole array."""
     count = len(jax.tree.leaves(own)[0])
 
@@ -129,25 +131,25 @@ def _on_copies(on_group: Callable[..., Any], size: int, own: list[Any]) -> Any:
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:count], results)
 
 
-def _quickest(job: _Job, count: int, trees: tuple[Any, ...]) -> Any:
+def _quickest(job: _Job, count: int, trees: tuple[PyTree, ...]) -> PyTree:
     plainly = partial(job.in_groups, _in_place, count, trees)
     shortcut = job.shortcut and job.shortcut(*zip(trees, job.shapes, strict=True))
     if not shortcut:
         return plainly()
 
-    def quickly() -> Any:
+    def quickly() -> PyTree:
         return job._replace(function=jax.jit(shortcut.prepare())).in_groups(_in_place, count, trees)
 
     return quickly() if shortcut.applies is True else lax.cond(shortcut.applies, quickly, plainly)
 
 
-def _values(job: _Job, trees: tuple[Any, ...]) -> Any:
+def _values(job: _Job, trees: tuple[PyTree, ...]) -> PyTree:
     values = jax.custom_batching.custom_vmap(jax.jit(partial(job.run, _quickest)))
     rank = max(map(len, job.shapes))
 
     @values.def_vmap
-    def with_another_axis(size: int, batched: Any, trees: tuple[Any, ...]) -> Any:
-        def extend(tree: object, mapped: Any, shape: Shape) -> Argument:
+    def with_another_axis(size: int, batched: PyTree, trees: tuple[PyTree, ...]) -> PyTree:
+        def extend(tree: object, mapped: PyTree, shape: Shape) -> Argument:
             if not any(jax.tree.leaves(mapped)):
                 return tree, shape
             leading = (size,) + (1,) * (rank - len(shape))
@@ -168,8 +170,8 @@ def _values(job: _Job, trees: tuple[Any, ...]) -> Any:
 _mapped = jax.custom_jvp(_values, nondiff_argnums=(0,))
 
 
-def _mapped_jvp(job: _Job, primals: Any, tangents: Any) -> Any:
-    def on_copies(trees: tuple[Any, ...]) -> Any:
+def _mapped_jvp(job: _Job, primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+    def on_copies(trees: tuple[PyTree, ...]) -> PyTree:
         results = job.run(lambda job, *rest: job.in_groups(_on_copies, *rest), trees)
         return batched_like(results, trees)
 

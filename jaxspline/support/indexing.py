@@ -11,6 +11,7 @@ from jaxspline.support.arrays import is_traced
 from jaxspline.support.batching import Shape
 from jaxspline.support.compiling import compiled
 from jaxspline.support.pytree import Pytree
+from jaxspline.support.types import Position, PyTree
 
 
 class Batched(Pytree):
@@ -18,11 +19,11 @@ class Batched(Pytree):
     def batch_shape(self) -> Shape:
         raise NotImplementedError
 
-    def _select(self, positions: tuple[Any, ...]) -> Self:
+    def _select(self, positions: tuple[Position, ...]) -> Self:
         """The curves at these positions along each batch axis."""
         return select(self, positions)
 
-    def __getitem__(self, index: Any) -> Self:
+    def __getitem__(self, index: object) -> Self:
         """Some curves of a batch, by any NumPy index into `batch_shape`."""
         batch, xp = self._batch_or_error(), jnp if is_traced(index) else np
         if xp is np:  # JAX would clamp an index that is out of range
@@ -43,7 +44,7 @@ class Batched(Pytree):
         return self.batch_shape
 
 
-def select(tree: object, positions: tuple[Any, ...]) -> Any:
+def select(tree: object, positions: tuple[Position, ...]) -> PyTree:
     """From leaves that start with these batch axes, of which any may have length one."""
     if not positions:
         return tree
@@ -59,7 +60,7 @@ def _within(leaf: Any, positions: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 @compiled
-def _select_on_device(tree: object, positions: tuple[Any, ...]) -> Any:
+def _select_on_device(tree: object, positions: tuple[Position, ...]) -> PyTree:
     def rows(leaf: Array) -> Array:
         sharding = jax.typeof(leaf).sharding
         if not sharding.mesh.explicit_axes:

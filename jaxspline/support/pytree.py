@@ -1,6 +1,7 @@
 """Immutable pytrees whose constructors may validate, since JAX never calls them."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any, Self, dataclass_transform
 
 import jax
@@ -27,7 +28,7 @@ class Pytree:
         fixed = [field.name for field in fields if field.metadata.get("static")]
         leaves = [field.name for field in fields if field.name not in fixed]
 
-        def flatten(tree: Self) -> tuple[list[Any], tuple[Any, ...]]:
+        def flatten(tree: Self) -> tuple[list[object], tuple[Hashable, ...]]:
             options = tuple(getattr(tree, name) for name in fixed)
             return [getattr(tree, name) for name in leaves], options
 
@@ -41,17 +42,17 @@ class Pytree:
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
         register_pytree(cls, unflatten, tuple(getattr(cls, name, None) for name in fixed))
 
-    def _set(self, **fields: Any) -> None:
+    def _set(self, **fields: object) -> None:
         vars(self).update(fields)
 
     @classmethod
-    def _assemble(cls, **fields: Any) -> Self:
+    def _assemble(cls, **fields: object) -> Self:
         """Build from ready fields, without conversions or checks. Defaults may be left out."""
         tree = object.__new__(cls)
         tree._set(**fields)
         return tree
 
-    def _replace(self, **fields: Any) -> Self:
+    def _replace(self, **fields: object) -> Self:
         return self._assemble(**{**vars(self), **fields})
 
     def _describe(self) -> str:

@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
-Result = TypeVar("Result")
+from jaxspline.support.types import EitherArray, PyTree, Result
+
 # A function from arrays to a list of arrays.
 Flat = Callable[..., list[Array]]
 
@@ -35,8 +36,8 @@ class Bits:
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def packed(tree: object) -> Any:
-        def pack(leaf: Any) -> object:
+    def packed(tree: object) -> PyTree:
+        def pack(leaf: EitherArray) -> object:
             if not isinstance(getattr(leaf, "dtype", None), np.dtype) or leaf.dtype.itemsize != 8:
                 return leaf
             if isinstance(leaf, jax.Array):
@@ -46,7 +47,7 @@ class Bits:
         return jax.tree.map(pack, tree)
 
     @staticmethod
-    def unpacked(tree: object) -> Any:
+    def unpacked(tree: object) -> PyTree:
         def unpack(leaf: object) -> object:
             return (
                 lax.bitcast_convert_type(leaf.pairs, leaf.dtype) if isinstance(leaf, Bits) else leaf
@@ -116,7 +117,9 @@ def _is_tracer(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def _replaced(items: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
+def _replaced(
+    items: Sequence[PyTree], places: Sequence[int], new: Sequence[PyTree]
+) -> list[PyTree]:
     own = dict(zip(places, new, strict=True))
     return [own.get(place, item) for place, item in enumerate(items)]
 
@@ -126,8 +129,14 @@ def _evaluate(*operands: Array, contents: Flat, kind: Region, **_: object) -> li
         return contents(*operands)
 
 
-def _lowering(cpu: bool) -> Callable[..., Any]:
-    def lower(context: Any, *operands: Any, contents: Flat, kind: Region, **_: object) -> Any:
+def _lowering(cpu: bool) -> Callable[..., Sequence[ir.Value]]:
+    def lower(
+        context: mlir.LoweringRuleContext,
+        *operands: ir.Value,
+        contents: Flat,
+        kind: Region,
+        **_: object,
+    ) -> Sequence[ir.Value]:
         def function(*operands: Array) -> list[Array]:
             return kind.on_cpu(contents, *operands) if cpu and kind.on_cpu else contents(*operands)
 
@@ -149,14 +158,14 @@ def _jvp(
     contents: Flat,
     whole: Flat | None,
     kind: Region,
-    types: Any,
-) -> tuple[list[Array], list[Any]]:
+    types: Sequence[jax.core.ShapedArray],
+) -> tuple[list[Array], list[Array | ad.Zero]]:
     places = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
     tangents, moving = [tangents[i] for i in places], list[int]()
     # The first trace finds which results have tangents at all.
     probe, probed = jax.custom_jvp(lambda results: results), False
 
-    def note_moving(results: Any, changes: Any) -> Any:
+    def note_moving(results: PyTree, changes: PyTree) -> tuple[list[Array], list[Array]]:
         if not probed:
             moving[:] = [i for i, own in enumerate(changes[0]) if not isinstance(own, SymbolicZero)]
         return results[0], changes[0]
@@ -167,16 +176,18 @@ def _jvp(
         results = (whole or contents)(*_replaced(operands, places, own))
         return results if probed else probe(results)
 
-    def both(operands: Sequence[Array], tangents: Sequence[Array]) -> tuple[Any, list[Array]]:
+    def both(
+        operands: Sequence[Array], tangents: Sequence[Array]
+    ) -> tuple[list[Array], list[Array]]:
         primals = [operands[i] for i in places]
         values, changes = jax.jvp(partial(of_moving, operands), primals, list(tangents))
         return values, [changes[i] for i in moving]
 
-    def linearize() -> tuple[list[Array], Any]:
+    def linearize() -> tuple[list[Array], PyTree]:
         values, linear = jax.linearize(partial(of_moving, operands), *(operands[i] for i in places))
         return values, Bits.packed(jax.tree.map(jnp.asarray, linear))
 
-    def apply(linear: Any, _: object, tangents: Sequence[Array]) -> list[Array]:
+    def apply(linear: PyTree, _: object, tangents: Sequence[Array]) -> list[Array]:
         changes = Bits.unpacked(linear)(*tangents)
         return [changes[i] for i in moving]
 
@@ -193,8 +204,8 @@ def _jvp(
 
 
 def _transpose(
-    cotangents: Sequence[Any],
-    *operands: Any,
+    cotangents: Sequence[Array | ad.Zero],
+    *operands: Array | ad.UndefinedPrimal,
     contents: Flat,
     whole: Flat | None,
     kind: Region,
@@ -226,7 +237,7 @@ def _batch(
     contents: Flat,
     whole: Flat | None,
     kind: Region,
-    types: Any,
+    types: Sequence[jax.core.ShapedArray],
 ) -> tuple[list[Array], list[int | None]]:
     if not kind.lanes:
         mapped = partial(jax.vmap, in_axes=tuple(axes))
@@ -240,7 +251,9 @@ def _batch(
     probe = jax.custom_batching.custom_vmap(lambda results: results)
 
     @probe.def_vmap
-    def note_axes(size: int, batched: Any, results: Any) -> Any:
+    def note_axes(
+        size: int, batched: list[list[bool]], results: list[Array]
+    ) -> tuple[list[Array], list[bool]]:
         out_axes[:] = [-1 if varies else None for varies in batched[0]]
         return results, batched[0]
 

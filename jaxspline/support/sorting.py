@@ -1,6 +1,5 @@
 """Sorting, which XLA does slowly on the CPU, by the fastest way that the input allows."""
 
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ from jax import Array, lax
 from jax.lax import stop_gradient
 
 from jaxspline.support.arrays import near_host, only_if
-from jaxspline.support.types import Numbers
+from jaxspline.support.types import EitherArray, Numbers
 
 
 @jax.custom_jvp
@@ -25,16 +24,16 @@ def sort(x: Array) -> Array:
 
 
 @sort.defjvp
-def _sort_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _sort_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     return jax.jvp(jnp.sort, primals, tangents)
 
 
-def host_order(x: Numbers) -> Any:
+def host_order(x: Numbers) -> EitherArray | None:
     """The stable order of each row if NumPy can see the values at no cost, or else None."""
     return stable_order(np.asarray(x)) if near_host(x) else None
 
 
-def stable_order(x: Numbers) -> Any:
+def stable_order(x: Numbers) -> np.ndarray:
     """Of the last axis of a NumPy array. NaN may stand anywhere in it."""
     if x.ndim > 1:
         if (x[..., 1:] >= x[..., :-1]).all() or not (x < np.fmax.accumulate(x, axis=-1)).any():

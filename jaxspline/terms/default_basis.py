@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jaxspline.data.sample import Data
 from jaxspline.support.batching import Shape
 from jaxspline.support.compiling import compiled
 from jaxspline.support.groups import map_in_groups
-from jaxspline.support.types import Numbers
+from jaxspline.support.types import EitherArray, Numbers
 
 DEFAULT_KNOTS = 38
 # An x is a stray if it lies this many times as far beyond the outer deciles as they do apart.
@@ -48,7 +48,7 @@ def bsplines_on(origin: Origin, offsets: Numbers, degree: int) -> Basis:
     )
 
 
-def place_knots(data: Data, placements: Sequence[Placement | None]) -> list[Any]:
+def place_knots(data: Data, placements: Sequence[Placement | None]) -> list[EitherArray]:
     """Knots among the x in use, as offsets from their origin, for each column that wants any."""
     columns, y, weights = tuple(x.terms[0] for x in data.columns), data.y, data.weights
     if any(isinstance(part, jax.Array) for part in (*columns, y, weights)):
@@ -58,14 +58,14 @@ def place_knots(data: Data, placements: Sequence[Placement | None]) -> list[Any]
 
 
 def _knots(
-    columns: Sequence[Any],
-    y: Any,
-    weights: Any,
+    columns: Sequence[Numbers],
+    y: Numbers,
+    weights: Numbers | None,
     *,
     grid: Shape,
     placements: Sequence[Placement | None],
     xp: ModuleType,
-) -> list[Any]:
+) -> list[Numbers | None]:
     usable = usable_rows(columns, y, weights, grid, xp)
     return [
         placement and _among(x, along_axis(usable, grid, column), placement, xp)
@@ -73,7 +73,7 @@ def _knots(
     ]
 
 
-def _among(x: Numbers, used: Numbers, placement: Placement, xp: ModuleType) -> Any:
+def _among(x: Numbers, used: Numbers, placement: Placement, xp: ModuleType) -> Numbers:
     first = (0,) * (used.ndim - 1)
     if xp is np and first and used.size and x.ndim == 1 and (used == used[first]).all():
         knots = _among(x, used[first], placement, np)
@@ -97,7 +97,7 @@ def _knots_on_device(
     weights: Array | None,
     grid: Shape,
     placements: tuple[Placement | None, ...],
-) -> list[Any]:
+) -> list[Numbers | None]:
     return map_in_groups(
         partial(_knots, grid=grid, placements=placements, xp=jnp),
         y.shape[-1],

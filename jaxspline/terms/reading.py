@@ -105,7 +105,7 @@ def parse_bases(bases: object, count: int) -> tuple[list[Any], list[int]]:
     """What was asked for each column, and the number of columns in each term."""
     if not isinstance(bases, Sequence) or isinstance(bases, str):
         bases = [bases] * (1 if isinstance(bases, TensorBasis) else count)
-    asked: list[Any] = []
+    asked: list[Basis | str | None] = []
     groups = []
     for term in bases:
         own = (

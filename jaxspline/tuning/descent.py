@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,12 @@ from jaxspline.knots.search import MAX_DEGREE, MAX_KNOTS, best_knots
 from jaxspline.selection.smoothness import Smoothness
 from jaxspline.support.arrays import safe_divide, safe_sqrt
 from jaxspline.support.pytree import Pytree, static
+from jaxspline.support.types import PyTree
 from jaxspline.tuning.loss import Problem, least
 from jaxspline.tuning.models import Trial
+
+if TYPE_CHECKING:
+    import optax
 
 # One step of the optimiser moves log lam this many times as far as a log gap between knots.
 LAM_STRIDE = 3.0
@@ -40,7 +44,7 @@ class State(NamedTuple):
     # The weight of the prior on the log gaps' moves, in units of the score.
     restraint: Array
     moves: dict[str, Array]
-    memory: Any
+    memory: "optax.OptState"
 
 
 class Descent(Pytree):
@@ -48,7 +52,7 @@ class Descent(Pytree):
 
     learned: tuple[str, ...] = static()
     from_grid: bool = static()
-    optimizer: Any = static()
+    optimizer: "optax.GradientTransformation | None" = static()
     steps: int = static()
     objective: Callable[[Fit], Array] | None = static()
 
@@ -112,7 +116,7 @@ class Descent(Pytree):
 
         return lax.scan(step, state, length=steps)
 
-    def _optimizer(self) -> Any:
+    def _optimizer(self) -> "optax.GradientTransformation":
         import optax
 
         # A short memory keeps the steps long as a valley flattens.
@@ -120,7 +124,9 @@ class Descent(Pytree):
         own = self.optimizer or optax.adam(schedule, b1=0.7, b2=0.8, eps=1e-12)
         return optax.with_extra_args_support(own)
 
-    def _score(self, problem: Problem, trial: Trial, knots: Array, log_lam: Array) -> Any:
+    def _score(
+        self, problem: Problem, trial: Trial, knots: Array, log_lam: Array
+    ) -> tuple[Array, Array | None]:
         """The score, and the held-out points' losses if there are any."""
         if self.objective is None:
             losses = problem.losses(trial.predict(log_lam))
@@ -136,7 +142,7 @@ class Descent(Pytree):
             raise ValueError(f"objective must return one number, found shape {jnp.shape(value)}.")
         return value, None
 
-    def _start_at(self, problem: Problem, knots: Array) -> tuple[Step, Any]:
+    def _start_at(self, problem: Problem, knots: Array) -> tuple[Step, "optax.OptState"]:
         model, smoothness = problem.model.with_knots(knots), problem.smoothness
         trial = problem.trial(model)
         if self.from_grid:
@@ -154,7 +160,7 @@ class Descent(Pytree):
         if "lam" in self.learned:  # at 0 and inf there is no slope to follow
             grid = jnp.nan_to_num(grid, neginf=trial.lowest, posinf=trial.highest)
 
-        def keep_better(best: Any, log_lam: Array) -> tuple[Any, None]:
+        def keep_better(best: PyTree, log_lam: Array) -> tuple[PyTree, None]:
             score, losses = self._score(problem, trial, knots, log_lam)
             better = (least(jnp.stack([best[0].score, score])) == 1) | (log_lam == grid[0])
             own = Step(score, log_lam, knots), losses

@@ -20,6 +20,7 @@ from jaxspline.support.float64 import widened
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.sorting import device_order, host_order, stable_order
 from jaxspline.support.status import Status, first_fault
+from jaxspline.support.types import Numbers, PyTree
 
 MAX_FOLDS = 1000
 # As `validation`, where an objective replaces the held-out loss. The training rows stand in.
@@ -53,12 +54,12 @@ class DealtFolds(Pytree):
     count: int = static()
     contiguous: bool = static()
     # The order of dealing, if it is known before compiled code runs.
-    order: Any
+    order: Numbers | None
 
-    def arguments(self) -> list[tuple[Any, Shape]]:
+    def arguments(self) -> list[tuple[PyTree, Shape]]:
         return [(self.order, () if self.order is None else self.order.shape[:-1])]
 
-    def hold_out(self, sample: Sample, place: Any, order: Any) -> HeldOut:
+    def hold_out(self, sample: Sample, place: Callable[[Points], Array], order: Array) -> HeldOut:
         order = device_order(sample.x, sample.present) if order is None else order
         present = sample.present
         rank = jnp.cumsum(present[order], dtype=jnp.int32)
@@ -76,17 +77,17 @@ class DealtFolds(Pytree):
 class ValidationSet(Pytree):
     x: Points
     y: Points
-    weights: Any
+    weights: Numbers | None
 
     @property
     def count(self) -> int:
         return 1
 
-    def arguments(self) -> list[tuple[Any, Shape]]:
+    def arguments(self) -> list[tuple[PyTree, Shape]]:
         parts = (self.x, self.y, self.weights)
         return [(part, () if part is None else part.shape[:-1]) for part in parts]
 
-    def hold_out(self, sample: Sample, place: Callable[[Points], Array], *own: Any) -> HeldOut:
+    def hold_out(self, sample: Sample, place: Callable[[Points], Array], *own: PyTree) -> HeldOut:
         own = widened(own)
         x, weights = place(own[0]), own[2]
         y = sample.units.origin.offsets(own[1]) - sample.units.centre

@@ -29,6 +29,7 @@ from jaxspline.support.devices import Argument
 from jaxspline.support.float64 import as_precision, in_float64, widened
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status, first_fault
+from jaxspline.support.types import PyTree, Result
 from jaxspline.tuning.held_out import HeldOut, Validation, ValidationSet, read_validation
 from jaxspline.tuning.models import Model, Trial, TunedBasis, TunedSmoothing
 
@@ -147,15 +148,15 @@ class Task(Pytree):
 
     def map(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., Result],
         *arguments: Argument,
         share: bool = False,
         groupable: bool = True,
-    ) -> Any:
+    ) -> Result:
         """`function(problem, *arguments)` for each curve. The options are as in `map_curves`."""
         task = self._replace(smoothness=widened(self.smoothness))
 
-        def one(unsorted: Sample, model: Model, smoothness: Smoothness, *rest: Any) -> Any:
+        def one(unsorted: Sample, model: Model, smoothness: Smoothness, *rest: PyTree) -> Result:
             extra, rest = rest[: len(arguments)], rest[len(arguments) :]
             safe, sample, _, log_unit, status = model.pose(
                 unsorted, smoothness, smoothness.lam_status()

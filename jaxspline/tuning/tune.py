@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +21,13 @@ from jaxspline.support.float64 import as_precision, in_float64
 from jaxspline.support.indexing import Batched
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
+from jaxspline.support.types import Numbers, PyTree, Result
 from jaxspline.tuning.descent import Descent, State, Step
 from jaxspline.tuning.held_out import NEVER_SCORED
 from jaxspline.tuning.loss import Loss, Problem, Task, least
+
+if TYPE_CHECKING:
+    import optax
 
 # A progress bar moves in this many strides.
 STRIDES = 20
@@ -38,11 +42,11 @@ class History(Pytree):
     origin: Origin
 
     @property
-    def lam(self) -> Any:
+    def lam(self) -> Numbers:
         return exponential(self.log_lam)
 
     @property
-    def knots(self) -> Any:
+    def knots(self) -> Numbers | None:
         return self.origin.restore(self.offsets)
 
     def _describe(self) -> str:
@@ -74,10 +78,10 @@ def tune(
     *,
     lam: ArrayLike | str | None = None,
     weights: ArrayLike | None = None,
-    validation: Any = 5,
+    validation: object = 5,
     learn: Sequence[str] | None = None,
     loss: Loss | None = None,
-    optimizer: Any = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     steps: int = 200,
     key: Array | None = None,
     penalty: str = "derivative",
@@ -145,7 +149,9 @@ def tune(
     return tuned
 
 
-def _map(task: Task, descent: Descent, function: Callable[..., Any], *arguments: Any) -> Any:
+def _map(
+    task: Task, descent: Descent, function: Callable[..., Result], *arguments: PyTree
+) -> Result:
     return task.map(function, *arguments, groupable=not (descent.objective or descent.optimizer))
 
 

@@ -7,7 +7,7 @@ a parallel scan has found the information that enters each.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,13 @@ from jaxspline.solvers.kalman.information import Information, nothing, predict, 
 from jaxspline.support.batching import first_row
 from jaxspline.support.devices import varying_like
 from jaxspline.support.loops import tight_scan
+from jaxspline.support.types import PyTree
 
 # A chain longer than LONG is cut into blocks of at most these many sites.
 LONG, CPU_BLOCK, GPU_BLOCK = 1024, 2048, 128
 _RESCALE = 2.0**300
 
-Meet = Callable[..., tuple[Any, Any]]
+Meet = Callable[..., tuple[PyTree, PyTree]]
 
 
 class Scales(NamedTuple):
@@ -68,11 +69,13 @@ class Filtered(NamedTuple):
         return Filtered(last, self.cost.sum(), self.log_growth.sum())
 
 
-def _forward(store: bool, scales: Scales, start: Information, chain: Chain) -> tuple[Filtered, Any]:
+def _forward(
+    store: bool, scales: Scales, start: Information, chain: Chain
+) -> tuple[Filtered, PyTree]:
     """Also, if it is to be stored, each site's information from the sites before it."""
     zero = jnp.zeros_like(scales.noise)
 
-    def step(state: Any, site: Chain) -> tuple[Any, Any]:
+    def step(state: PyTree, site: Chain) -> tuple[PyTree, Information | None]:
         before, cost, excess, logs = state
         seen, added = update(before, site.y, scales.noise_at(site.weights))
         moved, fraction = predict(seen, site.gaps, scales.diffusion)
@@ -94,11 +97,11 @@ def _grow(excess: Array, logs: Array, fraction: Array) -> tuple[Array, Array]:
 
 def _backward(
     meet: Meet, scales: Scales, start: Information, lefts: Information, chain: Chain
-) -> tuple[Information, tuple[Any, Any]]:
+) -> tuple[Information, tuple[PyTree, PyTree]]:
     """The last state, in which x runs along the filter, and the rows and sums of `meet`."""
     meet = jax.jit(meet)  # so that it is traced once
 
-    def step(state: Any, item: tuple[Information, Chain]) -> tuple[Any, Any]:
+    def step(state: PyTree, item: tuple[Information, Chain]) -> tuple[PyTree, PyTree]:
         (beyond, sums), (before, site) = state, item
         after = predict(beyond, site.gaps, scales.diffusion)[0]
         row, terms = meet(scales, before, after.mirrored(), site)
@@ -111,8 +114,10 @@ def _backward(
     return last, (rows, sums)
 
 
-def _forward_in_turn(store: bool, scales: Scales, blocks: Chain) -> tuple[Filtered, Any]:
-    def step(start: Information, block: Chain) -> tuple[Information, Any]:
+def _forward_in_turn(
+    store: bool, scales: Scales, blocks: Chain
+) -> tuple[Filtered, Information | None]:
+    def step(start: Information, block: Chain) -> tuple[Information, PyTree]:
         found, lefts = _forward(store, scales, start, block)
         return found.last, (found, lefts)
 
@@ -129,7 +134,7 @@ def _entering_from_right(scales: Scales, blocks: Chain) -> Information:
     return elements.costs_beyond(of_sites(y, scales.noise_at(weights), gaps)).mirrored()
 
 
-def _forward_in_parallel(store: bool, scales: Scales, blocks: Chain) -> tuple[Filtered, Any]:
+def _forward_in_parallel(store: bool, scales: Scales, blocks: Chain) -> tuple[Filtered, PyTree]:
     gaps_before = jnp.pad(blocks.gaps.ravel()[:-1], (1, 0)).reshape(blocks.gaps.shape)
     mirrored = Chain(*map(jnp.flip, blocks._replace(gaps=gaps_before)))
     seen = Information(*map(jnp.flip, _entering_from_right(scales, mirrored)))
@@ -148,7 +153,7 @@ def filter_forward(scales: Scales, chain: Chain) -> Filtered:
     )
 
 
-def at_sites(meet: Meet, scales: Scales, chain: Chain) -> tuple[Filtered, Any, Any]:
+def at_sites(meet: Meet, scales: Scales, chain: Chain) -> tuple[Filtered, PyTree, PyTree]:
     """Filter from both ends. `meet(scales, before, after, site)` gives each site's row and terms.
 
     Returns:
@@ -159,17 +164,17 @@ def at_sites(meet: Meet, scales: Scales, chain: Chain) -> tuple[Filtered, Any, A
         found, lefts = _forward(True, scales, start, chain)
         return found, *backward(start, lefts, chain)[1]
 
-    def joined(rows: Any, sums: Any) -> tuple[Any, Any]:
+    def joined(rows: PyTree, sums: PyTree) -> tuple[PyTree, PyTree]:
         return jax.tree.map(lambda leaf: leaf.ravel()[:size], rows), jax.tree.map(jnp.sum, sums)
 
-    def in_turn() -> tuple[Filtered, Any, Any]:
+    def in_turn() -> tuple[Filtered, PyTree, PyTree]:
         blocks = chain.blocks(CPU_BLOCK)
         found, lefts = _forward_in_turn(True, scales, blocks)
         step = jax.checkpoint(lambda beyond, item: backward(beyond, *item))
         results = lax.scan(step, varying_like(start, blocks), (lefts, blocks), reverse=True)[1]
         return found, *joined(*results)
 
-    def in_parallel() -> tuple[Filtered, Any, Any]:
+    def in_parallel() -> tuple[Filtered, PyTree, PyTree]:
         blocks = chain.blocks(GPU_BLOCK)
         found, lefts = _forward_in_parallel(True, scales, blocks)
         results = jax.vmap(backward)(_entering_from_right(scales, blocks), lefts, blocks)[1]

@@ -55,7 +55,7 @@ def reciprocal(value: Array) -> Array:
 
 
 @reciprocal.defjvp
-def _reciprocal_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _reciprocal_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     inverse = reciprocal(*primals)
     return inverse, -(tangents[0] * inverse) * inverse  # JAX's rule squares first, and overflows
 

@@ -1,7 +1,7 @@
 """Quick ways to try many lam on a smoothing spline."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxspline.solvers.spectral import Spectrum
 from jaxspline.solvers.summary import Profile, Sizes, Summary
 from jaxspline.support import dense
 from jaxspline.support.arrays import epsilon, matmul, safe_divide, variation
+from jaxspline.support.types import PyTree, Result
 
 # The smoother matrices that are added up to find the modes, and their widest spacing in log lam.
 REFERENCES, WIDEST_SPACING = 10, 8.0
@@ -34,16 +35,18 @@ def _cost_and_determinant(smoother: Smoother, scales: Scales) -> tuple[Array, Ar
     return scales.noise * found.cost, log_determinant(found, scales)
 
 
-def _for_each_lam(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _for_each_lam(
+    function: Callable[[PyTree, PyTree], Result],
+) -> Callable[[PyTree, PyTree], Result]:
     """Vector lanes go to the lam of one curve, but to the curves of a batch: both would not fit."""
     in_lanes = jax.vmap(function, (None, 0))
     mapped = jax.custom_batching.custom_vmap(in_lanes)
 
     @mapped.def_vmap
-    def for_batch(size: int, batched: Any, data: Any, lams: Any) -> Any:
+    def for_batch(size: int, batched: object, data: PyTree, lams: PyTree) -> tuple[Result, PyTree]:
         axes = tuple(jax.tree.map(lambda own: 0 if own else None, batched))
 
-        def in_turn(data: Any, lams: Any) -> Any:
+        def in_turn(data: PyTree, lams: PyTree) -> Result:
             return lax.map(lambda lam: function(data, lam), lams)
 
         both, turns = jax.vmap(in_lanes, axes), jax.vmap(in_turn, axes)

@@ -16,6 +16,7 @@ from jaxspline.solvers.kalman.information import Information, join, predict, upd
 from jaxspline.solvers.summary import Sizes, Summary, noise_floor
 from jaxspline.support.arrays import safe_divide, safe_sqrt, take
 from jaxspline.support.float64 import EPSILON
+from jaxspline.support.types import PyTree
 
 _LOG_TINY = math.log(np.finfo(np.float64).tiny)
 
@@ -164,7 +165,9 @@ class Smoother(NamedTuple):
     def smooth_with_leverage(self, log_lam: Array) -> tuple[Array, Array]:
         """The fitted value and the leverage at each site."""
 
-        def meet(scales: Scales, before: Information, after: Information, site: Chain) -> Any:
+        def meet(
+            scales: Scales, before: Information, after: Information, site: Chain
+        ) -> tuple[PyTree, PyTree]:
             cubics, terms = _meet("float64", scales, before, after, site)
             return (cubics[0], terms[2]), ()
 
@@ -183,7 +186,9 @@ class Smoother(NamedTuple):
         )
 
 
-def _with_own_site(scales: Scales, before: Information, after: Information, site: Chain) -> Any:
+def _with_own_site(
+    scales: Scales, before: Information, after: Information, site: Chain
+) -> tuple[PyTree, PyTree]:
     """The part of each filter's information, after a site, that y does not affect."""
     noise = scales.noise_at(site.weights)
     seen = [update(side, site.y, noise)[0] for side in (before, after.mirrored())]
@@ -192,7 +197,7 @@ def _with_own_site(scales: Scales, before: Information, after: Information, site
 
 def _meet(
     curve: str | None, scales: Scales, before: Information, after: Information, site: Chain
-) -> Any:
+) -> tuple[PyTree, PyTree]:
     """Join the two filters at a site: its cubic, and its terms of the statistics."""
     y, weights, gaps = site.y, site.weights.astype(site.y.dtype), site.gaps
     noise, diffusion = scales.noise_at(site.weights), scales.diffusion
