@@ -24,7 +24,8 @@ class SplineRegressor(RegressorMixin, BaseEstimator):
     """An additive model with a smooth term for each feature, or one curve for one feature.
 
     Args:
-        n_interior: the interior knots of each smooth term, at its feature's quantiles.
+        n_interior: the interior knots of each smooth term, at its feature's quantiles. By default
+            there are as many as the data need.
         bases: as in `additive_model`, where None now stands for those knots.
         lam, family: as in `additive_model`.
         loss, shape: as in `penalized_spline`, for a single feature.
@@ -39,10 +40,10 @@ class SplineRegressor(RegressorMixin, BaseEstimator):
 
     def __init__(
         self,
-        n_interior: int = 16,
+        n_interior: int | None = None,
         *,
         bases: Any = None,
-        lam: Any = "reml",
+        lam: Any = None,
         family: str = "gaussian",
         loss: str | Tilted = "squared",
         shape: str | None = None,
@@ -66,7 +67,7 @@ class SplineRegressor(RegressorMixin, BaseEstimator):
             elif X.shape[1] == 1:
                 options |= {"loss": self.loss, "shape": self.shape}
                 basis = _as_basis(bases[0], used[:, 0])
-                if not basis._takes_penalty:
+                if basis is not None and not basis._takes_penalty:
                     options["lam"] = 0
                 self.fit_ = js.penalized_spline(X[:, 0], y, basis, **options)
             else:
@@ -88,9 +89,14 @@ class SplineRegressor(RegressorMixin, BaseEstimator):
         return [
             tuple(item for item, _ in term)
             if len(term) > 1
-            else term[0][0] or js.BSplineBasis(js.quantile_knots(term[0][1], self.n_interior))
+            else term[0][0] or self._smooth(term[0][1])
             for term in columns
         ]
+
+    def _smooth(self, x: np.ndarray) -> js.Basis | None:
+        if self.n_interior is None:
+            return None
+        return js.BSplineBasis(js.quantile_knots(x, self.n_interior))
 
     def __getstate__(self) -> dict[str, object]:
         """As NumPy arrays, since JAX would round its own when they are unpickled."""
@@ -98,9 +104,9 @@ class SplineRegressor(RegressorMixin, BaseEstimator):
         return state | ({"fit_": jax.device_get(state["fit_"])} if "fit_" in state else {})
 
 
-def _as_basis(term: str | js.Basis, x: np.ndarray) -> js.Basis:
+def _as_basis(term: str | js.Basis | None, x: np.ndarray) -> js.Basis | None:
     """The basis of a term for one feature, which may have been given by name."""
-    if isinstance(term, js.Basis):
+    if not isinstance(term, str):
         return term
     return Line(js.quantile_knots(x, 0)) if term == "linear" else js.Categorical(x)
 

@@ -1,6 +1,5 @@
 """NumPy's dates and durations as numbers of days, and back, without losing a digit."""
 
-
 import numpy as np
 from numpy.typing import NDArray
 

@@ -1,11 +1,12 @@
 """`additive_model`, `surface_spline` and `grid_spline`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import Penalty
@@ -17,7 +18,8 @@ from jaxspline.data.tables import Table, split_table
 from jaxspline.fitters.additive_fit import AdditiveFit
 from jaxspline.fitters.additive_method import Additive
 from jaxspline.fitters.batches import fit_curves
-from jaxspline.fitters.fit import as_given
+from jaxspline.fitters.fit import Fit, as_given
+from jaxspline.fitters.growth import Spans, examined, grown
 from jaxspline.fitters.options import read_objective
 from jaxspline.fitters.term_model import LEAST_LENGTH, MAX_SIZE
 from jaxspline.likelihoods.exposure import per_exposure
@@ -37,6 +39,7 @@ def additive_model(
     family: str = "gaussian",
     offset: ArrayLike | None = None,
     trials: ArrayLike | None = None,
+    dispersion: ArrayLike | None = None,
     penalty: str = "derivative",
     order: int = 2,
 ) -> AdditiveFit:
@@ -52,7 +55,7 @@ def additive_model(
             `(None, None)`, is a surface in that many columns.
         lam: "reml" (the default) or "gcv" to choose them all; or a number for all columns, or one
             for each on the last axis.
-        y, weights, family, offset, trials, penalty, order: as in `penalized_spline`.
+        y, weights, family, offset, trials, dispersion, penalty, order: as in `penalized_spline`.
 
     >>> X = np.random.default_rng(0).random((200, 2))
     >>> fit = js.additive_model(X, np.sin(6 * X[:, 0]) + 2 * X[:, 1], [None, "linear"])
@@ -61,7 +64,7 @@ def additive_model(
     """
     terms = AskedTerms.read(bases, split_table(X))
     observations = per_exposure(_observe(terms, y, weights), family, offset, trials)
-    return _fit(terms, observations, lam, family, penalty, order)
+    return _fit(terms, observations, lam, family, dispersion, penalty, order)
 
 
 def surface_spline(
@@ -94,6 +97,7 @@ def grid_spline(
     family: str = "gaussian",
     offset: ArrayLike | None = None,
     trials: ArrayLike | None = None,
+    dispersion: ArrayLike | None = None,
     penalty: str = "derivative",
     order: int = 2,
 ) -> AdditiveFit:
@@ -117,7 +121,7 @@ def grid_spline(
         Observations.of(x, y, weights, on_grid=True), family, offset, trials
     )
     terms = AskedTerms.read([_one_term(basis, len(x))], Table(x, None))
-    fit = _fit(terms, observations, lam, family, penalty, order)
+    fit = _fit(terms, observations, lam, family, dispersion, penalty, order)
     return fit._map_weights(lambda weights: weights.reshape(fit.batch_shape + observations.grid))
 
 
@@ -146,6 +150,7 @@ def _fit(
     observations: Observations,
     lam: ArrayLike | str | None,
     family: str,
+    dispersion: ArrayLike | None,
     penalty: str,
     order: int,
 ) -> AdditiveFit:
@@ -153,21 +158,33 @@ def _fit(
     given = [item.offsets for item in terms.asked if isinstance(item, Basis)]
     length, dtype = observations.length, observations.precision(*given)
     smoothness = _read_lam(lam, len(terms.asked), dtype)
-    objective = read_objective("squared", family, smoothness)
+    objective = read_objective("squared", family, dispersion, smoothness)
     terms, observations = terms.with_levels(observations)
     if not observations.on_grid:
         observations = padded(observations, terms.asked, smoothness, least=LEAST_LENGTH)
     centring = objective.centring if objective else "used"
-    basis, data = terms.placed(observations, dtype, measure, centring)
-    if basis.size > MAX_SIZE:
-        raise ValueError(
-            f"the terms have {basis.size} functions in all, and a fit takes at most {MAX_SIZE}, "
-            "since its time grows with the cube of that number. Use fewer knots or levels."
+
+    def fit_on(spans: Spans) -> tuple[Fit, Array | None]:
+        basis, data = terms.placed(observations, dtype, measure, centring, spans)
+        if basis.size > MAX_SIZE:
+            raise ValueError(
+                f"the terms have {basis.size} functions in all, and a fit takes at most "
+                f"{MAX_SIZE}, since its time grows with the cube of that number. Use fewer knots "
+                "or levels."
+            )
+        batch_shape(
+            data=observations.batch_shape,
+            bases=basis.batch_shape,
+            lam=smoothness.shape,
+            dispersion=objective.batch_shape if objective else (),
         )
-    batch_shape(data=observations.batch_shape, bases=basis.batch_shape, lam=smoothness.shape)
-    fit: Any = fit_curves(
-        Additive(data.precision, basis, measure, grid=data.grid), data, smoothness, objective
-    )
+        fit = fit_curves(
+            Additive(data.precision, basis, measure, grid=data.grid), data, smoothness, objective
+        )
+        grows = any(spans) and smoothness.by_data
+        return examined(fit, data, objective, spans) if grows else (fit, None)
+
+    fit = cast(AdditiveFit, grown(fit_on, terms.default_spans()))
     return as_given(fit, length, observations.on_host)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,8 +13,9 @@ from jaxspline.fitters.joint import choose_jointly
 from jaxspline.fitters.method import Method
 from jaxspline.likelihoods.objective import Objective
 from jaxspline.selection.smoothness import Smoothness
+from jaxspline.support.arrays import is_traced
 from jaxspline.support.batching import first_row, map_batch, rows_are_equal
-from jaxspline.support.compiling import compiled, under_trace
+from jaxspline.support.compiling import compiled, fetch, under_trace
 from jaxspline.support.devices import Argument, is_sharded
 from jaxspline.support.float64 import in_float64, widened
 from jaxspline.support.groups import Shortcut, map_in_groups
@@ -24,6 +26,10 @@ def fit_curves(
     method: Method, data: Data, smoothness: Smoothness, objective: Objective | None = None
 ) -> Fit:
     """The way into the engine for every penalized fit."""
+    if under_trace() and not (method.batch_shape or is_traced(method)):
+        # Constant knots are set up now, which keeps that work out of the caller's program.
+        with jax.core.eval_context():
+            method = jax.tree.map(fetch, in_float64(type(method).set_up, method))
     return in_float64(_fit_curves, method, data, smoothness, objective)
 
 

@@ -18,6 +18,7 @@ from jaxspline.fitters.statistics import Statistics
 from jaxspline.likelihoods.families import FAMILIES
 from jaxspline.polynomial.powers import per_unit
 from jaxspline.selection.outcome import Outcome, Scores
+from jaxspline.selection.widening import Widening
 from jaxspline.support.arrays import (
     common_precision,
     is_traced,
@@ -92,6 +93,7 @@ class Fit(Batched):
     code: Array
     selection: Any
     family: str = static(default="gaussian")
+    widening: Widening | None = None
 
     @classmethod
     def _of(
@@ -116,6 +118,7 @@ class Fit(Batched):
             code=outcome.status.astype(float),
             selection=None,
             family=family,
+            widening=scores.widening,
         )
         return as_precision(fit, precision)
 
@@ -172,6 +175,11 @@ class Fit(Batched):
     def sigma(self) -> Array:
         """The noise at unit weight, `sqrt(RSS / (n - df))`; NaN if the curve interpolates."""
         return self.statistics.shown("sigma")
+
+    @property
+    def dispersion(self) -> Array:
+        """The square of `sigma`. With a family, the variance over the one that it assumes."""
+        return self.sigma**2
 
     @property
     def gcv(self) -> Array:
@@ -267,6 +275,8 @@ def _standard_error(fit: Fit, points: Points, deriv: int) -> Array:
         known = ~jnp.isnan(variance) & ~jnp.isnan(fit.sigma)
         bounded = known & (variance < jnp.inf)
         sigma = jnp.where(bounded, fit.sigma, 0) / jnp.sqrt(fit.weight_scale)
+        if fit.widening:
+            sigma *= jnp.where(bounded, fit.widening.at(fit.spline._offsets(points)), 0)
         order = deriv if isinstance(deriv, int) else 1  # a mixed derivative has one unit for all
         error = per_unit(sigma * safe_sqrt(jnp.where(bounded, variance, 0)), x_unit, order)
         return jnp.where(bounded, error, jnp.where(known, jnp.inf, jnp.nan))

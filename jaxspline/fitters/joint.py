@@ -1,7 +1,6 @@
 """One lam for a whole batch: the best by the sum of the curves' scores."""
 
 from collections.abc import Callable
-from functools import partial
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,8 +8,9 @@ from jax.lax import stop_gradient
 
 from jaxspline.data.sample import Data
 from jaxspline.fitters.method import Method
-from jaxspline.selection import criteria, search
-from jaxspline.selection.choice import stationary
+from jaxspline.selection import search
+from jaxspline.selection.choice import Choice, stationary
+from jaxspline.selection.criteria import Criterion
 from jaxspline.selection.smoothness import Smoothness
 from jaxspline.solvers.summary import Solver
 from jaxspline.support.arrays import epsilon, safe_divide, stop_gradient_unless, take
@@ -23,95 +23,87 @@ _Inputs = tuple[Method, Data, Smoothness]
 
 def choose_jointly(method: Method, data: Data, smoothness: Smoothness) -> Smoothness:
     inputs = (method if method.batch_shape else method.set_up(), data, smoothness)
-    log_lam, interior = _search(*stop_gradient(inputs))
-    return Smoothness("joint", stationary(_slope, log_lam, interior, inputs))
+    choice = _search(*stop_gradient(inputs))
+    criterion = smoothness.criterion().decided(choice.predictive)
+    log_lam = stationary(_slope, choice.log_lam, choice.interior, (criterion, inputs))
+    return Smoothness("joint", log_lam, guarded=smoothness.guarded)
 
 
-def _over_curves(function: Callable[..., PyTree], inputs: _Inputs, shared: Array | None) -> PyTree:
-    """`function(method, solver, log unit of lam, say, target df, shared)` for each curve.
+def _over_curves(function: Callable[..., PyTree], inputs: _Inputs, shared: PyTree) -> PyTree:
+    """`function(method, solver, log unit of lam, whether it counts, shared)` for each curve.
 
-    A curve that failed, or that is the same at every lam, has no say.
+    A curve that failed, or that is the same at every lam, does not count.
     """
     method, data, smoothness = inputs
 
-    def one(
-        method: Method, smoothness: Smoothness, shared: Array | None, *columns: PyTree
-    ) -> PyTree:
+    def one(method: Method, smoothness: Smoothness, shared: PyTree, *columns: PyTree) -> PyTree:
         sample = method.clean(data.curve(*columns))
         posed = method.set_up().pose(sample, smoothness, smoothness.lam_status())
         solver = posed.method.solver(posed.sample)
         sizes = solver.sizes
         informs = (sizes.rank > sizes.null_dimension) & (sizes.n > sizes.null_dimension + 1)
         counts = (posed.status == 0) & (informs | (smoothness.rule == "df"))
-        solver, log_unit, target, shared = stop_gradient_unless(
-            counts, (solver, posed.log_unit, smoothness.value, shared)
-        )
-        say = jnp.where(counts, criteria.say(smoothness.rule, sizes), 0)
-        return function(method, solver, log_unit, say, target, shared)
+        solver, log_unit, shared = stop_gradient_unless(counts, (solver, posed.log_unit, shared))
+        return function(method, solver, log_unit, counts, shared)
 
     settings = [(method, method.batch_shape), (smoothness, ()), (shared, ())]
     return map_in_groups(one, method.footprint(data.y.shape[-1]), *settings, *data.arguments())
 
 
-def _total_pulls(log_lam: Array, inputs: _Inputs) -> list[Array]:
-    criterion = inputs[2].rule
-
+def _slope(log_lam: Array, inputs: tuple[Criterion, _Inputs]) -> Array:
     def pulls(
-        _: object, solver: Solver, log_unit: Array, say: Array, target: Array, at: Array
+        _: Method, solver: Solver, log_unit: Array, counts: Array, shared: tuple[Criterion, Array]
     ) -> list[Array]:
-        own = criteria.pulls(criterion, solver, at - log_unit, target)
-        return [jnp.where(say > 0, say * pull, 0) for pull in own]
+        return [jnp.where(counts, own, 0) for own in shared[0].pulls(solver, shared[1] - log_unit)]
 
-    return [pull.sum() for pull in _over_curves(pulls, inputs, log_lam)]
-
-
-def _slope(log_lam: Array, inputs: _Inputs) -> Array:
-    return criteria.slope(inputs[2].rule, _total_pulls(log_lam, inputs))
+    criterion, batch = inputs
+    return criterion.slope([own.sum() for own in _over_curves(pulls, batch, (criterion, log_lam))])
 
 
-def _search(method: Method, data: Data, smoothness: Smoothness) -> tuple[Array, Array]:
-    """The best log lam in the user's units, and whether the slope is zero there."""
-    criterion, inputs = smoothness.rule, (method, data, smoothness)
+def _profile(
+    method: Method, solver: Solver, log_unit: Array, counts: Array, criterion: Criterion
+) -> tuple[Array, ...]:
+    """One curve's scores, the ends of their grid, and its room for df about the target."""
+    profiler, sizes = method.profiler(solver, criterion.name), solver.sizes
+    found = profiler.on_grid()
+    scores = criterion.scores_on_grid(profiler, found)
+    worst = jnp.where(jnp.isfinite(scores), scores, -jnp.inf).max(axis=-1, keepdims=True)
+    ends = found.log_lam[0] + log_unit, found.log_lam[-1] + log_unit
+    room = jnp.stack([criterion.target - sizes.null_dimension, sizes.rank - criterion.target])
+    scored = counts & jnp.isfinite(worst).all()
+    scores = jnp.where(scored, jnp.where(jnp.isfinite(scores), scores, worst), 0)
+    return scored, *ends, scores, jnp.where(counts, room, 0)
 
-    def profile(
-        method: Method, solver: Solver, log_unit: Array, say: Array, target: Array, _: None
-    ) -> tuple[Array, ...]:
-        profiler, sizes = method.profiler(solver, criterion), solver.sizes
-        found = profiler.on_grid()
-        scores = criteria.scores_on_grid(criterion, profiler, found, target)
-        worst = jnp.where(jnp.isfinite(scores), scores, -jnp.inf).max()
-        scores = jnp.where(jnp.isfinite(scores), scores, worst) - worst
-        ends = found.log_lam[0] + log_unit, found.log_lam[-1] + log_unit
-        counts = (say > 0) & jnp.isfinite(worst)
-        room = jnp.where(
-            say > 0, jnp.stack([target - sizes.null_dimension, sizes.rank - target]), 0
-        )
-        return counts, *ends, jnp.where(counts, say * scores, 0), room
 
-    counts, lo, hi, scores, room = _over_curves(profile, inputs, None)
-    start, stop = (
-        jnp.where(counts, lo, jnp.inf).min(initial=jnp.inf),
-        jnp.where(counts, hi, -jnp.inf).max(initial=-jnp.inf),
-    )
+def _search(method: Method, data: Data, smoothness: Smoothness) -> Choice:
+    """The best log lam, in the user's units."""
+    criterion, inputs = smoothness.criterion(), (method, data, smoothness)
+    counts, lo, hi, scores, room = _over_curves(_profile, inputs, criterion)
+    start = jnp.where(counts, lo, jnp.inf).min(initial=jnp.inf)
+    stop = jnp.where(counts, hi, -jnp.inf).max(initial=-jnp.inf)
     grid = jnp.where(counts.any(), jnp.linspace(start, stop, GRID_SIZE), 0)
-    each = counts.shape
-    scores = map_in_groups(_on_grid, GRID_SIZE, (grid, ()), ((lo, hi, scores), each))
-    batch_axes = tuple(range(counts.ndim))
-    mean = safe_divide(scores.sum(axis=batch_axes), counts.sum(dtype=grid.dtype))
-    slope = partial(_slope, inputs=inputs)
-    log_lam, interior = search.minimise(criterion, grid, mean, slope, epsilon(grid) ** 0.6)
-    log_lam = jnp.where(counts.any(), log_lam, jnp.inf)
-    if criterion == "df":
+    scores = map_in_groups(_on_grid, GRID_SIZE, (grid, ()), ((lo, hi, scores), counts.shape))
+    batch_axes, count = tuple(range(counts.ndim)), counts.sum(dtype=grid.dtype)
+    mean = safe_divide(scores.sum(axis=batch_axes), count)
+    if criterion.name == "default":  # in a mean of many curves, a smaller gain is clear
+        mean = mean.at[2].divide(jnp.sqrt(jnp.maximum(count, 1)))
+
+    def slope(log_lam: Array, criterion: Criterion) -> Array:
+        return _slope(log_lam, (criterion, inputs))
+
+    choice = search.minimise(criterion, grid, mean, slope, epsilon(grid) ** 0.6)
+    log_lam = jnp.where(counts.any(), choice.log_lam, jnp.inf)
+    if criterion.name == "df":
         above_least, below_most = room.sum(axis=batch_axes)
         log_lam = jnp.where(above_least > 0, jnp.where(below_most > 0, log_lam, -jnp.inf), jnp.inf)
         log_lam = jnp.where((above_least >= 0) & (below_most >= 0), log_lam, jnp.nan)
-    return log_lam, interior & jnp.isfinite(log_lam)
+    return choice._replace(log_lam=log_lam, interior=choice.interior & jnp.isfinite(log_lam))
 
 
 def _on_grid(grid: Array, profile: tuple[Array, Array, Array]) -> Array:
     """One curve's scores on the common grid. Beyond its own, the curve hardly changes."""
-    lo, hi, scores = profile
+    lo, hi, scores = profile[0], profile[1], profile[2].T
     place = jnp.clip(jnp.nan_to_num((grid - lo) / (hi - lo)), 0, 1) * (len(scores) - 1)
     below = jnp.minimum(place.astype(jnp.int32), len(scores) - 2)
-    left, right = take(scores, below), take(scores, below + 1)
-    return left + (right - left) * (place - below.astype(place.dtype))
+    left, right = take(scores, below).T, take(scores, below + 1).T
+    return left + (right - left) * jnp.broadcast_to(place - below.astype(place.dtype), left.shape)

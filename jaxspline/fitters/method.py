@@ -19,6 +19,7 @@ from jaxspline.selection import search
 from jaxspline.selection.choice import Choice
 from jaxspline.selection.outcome import Outcome, Scores
 from jaxspline.selection.smoothness import Smoothness
+from jaxspline.selection.widening import Widening
 from jaxspline.solvers.summary import Profiler
 from jaxspline.support.arrays import stop_gradient_unless
 from jaxspline.support.batching import Shape
@@ -87,7 +88,7 @@ class Method(Pytree):
     ) -> tuple[OwnSolver, Choice]:
         """Search for lam. The solver that is returned may be good at that lam only."""
         profiler = self.profiler(stop_gradient(solver), smoothness.rule)
-        choice = search.choose(profiler, smoothness, posed.totals.units)
+        choice = search.choose(profiler, stop_gradient(smoothness.criterion(posed.totals.units)))
         return solver, smoothness.unless_held(choice, posed.log_unit)
 
     def finish(
@@ -108,16 +109,18 @@ class Method(Pytree):
         """Choose lam if it is not given, and solve."""
         smoothness = stop_gradient_unless(posed.status == 0, smoothness)
         if smoothness.given:
-            return self.finish(
-                solver, posed, smoothness, smoothness.given_to_solver(posed.log_unit)
+            log_lam = smoothness.given_to_solver(posed.log_unit)
+        else:
+            solver, choice = self.choose(solver, posed, smoothness)
+            log_lam = choice.with_derivatives(smoothness.criterion(posed.totals.units), solver)
+            faults = (posed.status != 0, posed.status), (~choice.converged, Status.NOT_CONVERGED)
+            posed = posed._replace(status=first_fault(*faults))
+        outcome, at_observations = self.finish(solver, posed, smoothness, log_lam)
+        if smoothness.guarded:
+            outcome = outcome._replace(
+                widening=Widening.for_few_residuals(outcome.summary.residual_df)
             )
-        known = smoothness.known(posed.totals.units)
-        solver, choice = self.choose(solver, posed, smoothness)
-        log_lam = choice.with_derivatives(smoothness.rule, solver, known)
-        status = first_fault(
-            (posed.status != 0, posed.status), (~choice.converged, Status.NOT_CONVERGED)
-        )
-        return self.finish(solver, posed._replace(status=status), smoothness, log_lam)
+        return outcome, at_observations
 
     def solve(self, sample: Sample, smoothness: Smoothness, fault: Array) -> Solved:
         """Fit one curve by least squares. `fault` is the status so far."""

@@ -12,19 +12,18 @@ from jax import lax
 
 from jaxspline.data.lengths import padded
 from jaxspline.data.observations import Observations
-from jaxspline.fitters.fit import Fit, as_given
 from jaxspline.likelihoods.objective import Objective
 from jaxspline.selection.smoothness import Smoothness
 from jaxspline.support.arrays import is_traced
 from jaxspline.support.batching import Shape, batch_shape, overlapping_starts
 from jaxspline.support.compiling import compiled
-from jaxspline.support.types import PyTree
+from jaxspline.support.types import PyTree, Result
 
 PART_POINTS = 2**23
 
 
 def fit_in_parts(
-    fit: Callable[[Observations, Smoothness, Any], Fit],
+    fit: Callable[[Observations, Smoothness, Any], Result],
     observations: Observations,
     smoothness: Smoothness,
     basis: Any,
@@ -32,7 +31,7 @@ def fit_in_parts(
     *,
     whole: bool = False,
     least: int | None = 0,
-) -> Fit:
+) -> Result:
     """`fit(observations, smoothness, basis)`, once the shapes are checked.
 
     Args:
@@ -47,7 +46,7 @@ def fit_in_parts(
     if whole or losses or smoothness.joint or not large or is_traced(smoothness, basis):
         if least is not None and not batch:
             observations = padded(observations, smoothness, basis, least=least)
-        return as_given(fit(observations, smoothness, basis), length, observations.on_host)
+        return fit(observations, smoothness, basis)
     axis = int(np.argmax(batch))
     size = max(PART_POINTS * batch[axis] // (math.prod(batch) * length), 1)
 
@@ -72,6 +71,6 @@ def fit_in_parts(
 
 
 @partial(compiled, static_argnames="axis", donate_argnames="results")
-def _place(results: Fit, part: Fit, start: int, axis: int) -> Fit:
+def _place(results: Result, part: Result, start: int, axis: int) -> Result:
     place = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=axis)
     return jax.tree.map(place, results, part)

@@ -1,11 +1,16 @@
 """`penalized_spline`: least squares on a basis, with a roughness penalty."""
 
+from functools import partial
+
+from jax import Array
+
 from jaxspline.bases.basis import Basis
 from jaxspline.data.arrays import ArrayLike
 from jaxspline.data.observations import Observations
 from jaxspline.fitters.baselines import Baselines
 from jaxspline.fitters.batches import fit_curves
-from jaxspline.fitters.fit import Fit
+from jaxspline.fitters.fit import Fit, as_given
+from jaxspline.fitters.growth import MOST_FUNCTIONS, Spans, examined, grown
 from jaxspline.fitters.on_basis import (
     OnBasis,
     centring_for,
@@ -20,7 +25,7 @@ from jaxspline.likelihoods.losses import Asymmetric, Tilted
 from jaxspline.selection.smoothness import Smoothness
 from jaxspline.solvers import shapes
 from jaxspline.support.checks import one_of
-from jaxspline.terms.default_basis import default_basis
+from jaxspline.terms.default_basis import DEFAULT_SPANS, default_basis
 
 
 def penalized_spline(
@@ -38,6 +43,7 @@ def penalized_spline(
     family: str = "gaussian",
     offset: ArrayLike | None = None,
     trials: ArrayLike | None = None,
+    dispersion: ArrayLike | None = None,
     shape: str | None = None,
 ) -> Fit:
     """Fit the curve f in a basis that minimises `sum(w * (y - f(x))**2) + lam * roughness(f)`.
@@ -63,6 +69,8 @@ def penalized_spline(
             successes, when f is the log odds. The deviance then takes the squared error's place.
         offset: for counts, the log of each one's exposure.
         trials: for successes, the number of trials; 1 by default.
+        dispersion: with a family, the variance over the one that it assumes. By default it is
+            estimated, but never below 1; for single trials it is 1.
         shape: "increasing", "decreasing", "convex", "concave" or "nonnegative", which then holds
             exactly between the end knots. lam and `se` are found as if there were no shape.
 
@@ -75,7 +83,7 @@ def penalized_spline(
     measure = read_penalty(penalty, order, basis, lam)
     dtype = observations.precision(None if basis is None else basis.offsets)
     smoothness = Smoothness.read(lam, df, dtype, joint_lam)
-    objective = read_objective(loss, family, smoothness)
+    objective = read_objective(loss, family, dispersion, smoothness)
     if shape is not None:
         _check_shape(one_of(shape, "shape", shapes.SHAPES), basis, family)
 
@@ -85,18 +93,31 @@ def penalized_spline(
         basis, measure, "zero" if objective and shape == "nonnegative" else centring
     )
 
-    def fit(observations: Observations, smoothness: Smoothness, basis: Basis | None) -> Fit:
+    def fit(
+        observations: Observations,
+        smoothness: Smoothness,
+        basis: Basis | None,
+        spans: int = DEFAULT_SPANS,
+    ) -> tuple[Fit, Array | None]:
+        grows = basis is None and smoothness.by_data
         if basis is None:
             origin, data = observations.with_own_origin(centring=centring)
-            basis = default_basis(origin, data, measure)
+            basis = default_basis(origin, data, measure, spans)
         else:
             data = data_for(basis, observations, centring)
         kind = Baselines if isinstance(objective, Asymmetric) else OnBasis
-        return fit_curves(
+        found = fit_curves(
             kind(data.precision, basis, measure, shape=shape), data, smoothness, objective
         )
+        return examined(found, data, objective, (spans,)) if grows else (found, None)
 
-    return fit_in_parts(fit, observations, smoothness, basis, objective, least=LEAST_LENGTH)
+    def fit_on(spans: Spans) -> tuple[Fit, Array | None]:
+        own = partial(fit, spans=spans[0] or DEFAULT_SPANS)
+        return fit_in_parts(own, observations, smoothness, basis, objective, least=LEAST_LENGTH)
+
+    most = shapes.MAX_SIZE if shape else MOST_FUNCTIONS
+    found = grown(fit_on, (DEFAULT_SPANS,), smoothness.joint, most)
+    return as_given(found, observations.length, observations.on_host)
 
 
 def _check_shape(shape: str, basis: Basis | None, family: str) -> None:

@@ -11,7 +11,7 @@ from jaxspline.data.observations import Centring, Observations
 from jaxspline.data.origin import Origin
 from jaxspline.data.sample import Data, Sample, clean
 from jaxspline.fitters.batches import fit_curves
-from jaxspline.fitters.fit import Fit
+from jaxspline.fitters.fit import Fit, as_given
 from jaxspline.fitters.method import Method, Posed, Solved, no_drift
 from jaxspline.fitters.options import read_objective
 from jaxspline.fitters.parts import fit_in_parts
@@ -52,6 +52,7 @@ def smoothing_spline(
     family: str = "gaussian",
     offset: ArrayLike | None = None,
     trials: ArrayLike | None = None,
+    dispersion: ArrayLike | None = None,
 ) -> Fit:
     """Minimise `sum(w * (y - g(x))**2) + lam * integral(g''(t)**2)` over all smooth g.
 
@@ -60,8 +61,8 @@ def smoothing_spline(
     data. Time and memory are O(n).
 
     Args:
-        x, y, lam, df, weights, joint_lam, loss, family, offset, trials: as in `penalized_spline`.
-            If epoch times are to pass through your own `jit`, see `Shift`.
+        x, y, lam, df, weights, joint_lam, loss, family, offset, trials, dispersion: as in
+            `penalized_spline`. If epoch times are to pass through your own `jit`, see `Shift`.
 
     >>> fit = js.smoothing_spline([0, 1, 2], [0, 1, 0], lam=1 / 9)
     >>> [round(value, 3) for value in fit([0, 1, 2]).tolist()]
@@ -69,13 +70,14 @@ def smoothing_spline(
     """
     observations = per_exposure(Observations.read(x, y, weights), family, offset, trials)
     smoothness = Smoothness.read(lam, df, observations.precision(), joint_lam)
-    objective = read_objective(loss, family, smoothness)
+    objective = read_objective(loss, family, dispersion, smoothness)
 
     def fit(observations: Observations, smoothness: Smoothness, _: None) -> Fit:
         method, data = Smoothing.of(observations, objective.centring if objective else "used")
         return fit_curves(method, data, smoothness, objective)
 
-    return fit_in_parts(fit, observations, smoothness, None, objective)
+    found = fit_in_parts(fit, observations, smoothness, None, objective)
+    return as_given(found, observations.length, observations.on_host)
 
 
 class Smoothing(Method):
@@ -118,13 +120,15 @@ class Smoothing(Method):
         return Smoother.of(gaps, sample.y, sample.weights, self.precision)
 
     def profiler(self, solver: Smoother, criterion: str) -> Profiler:
-        filtering = Filtering(solver, "reml" if criterion == "laplace" else criterion)
+        filtering = Filtering(solver, criterion)
         return self.modes.profiler(filtering) if self.modes else filtering
 
     def for_like_curves(
         self, sample: Sample, count: int, smoothness: Smoothness, *others: object
     ) -> Shortcut | None:
-        if smoothness.rule not in ("reml", "gcv") or sample.y.size > min(MOST_MODES, count // 2):
+        if smoothness.rule not in ("default", "reml", "gcv") or sample.y.size > min(
+            MOST_MODES, count // 2
+        ):
             return None
         solver = self.solver(self.pose(sample, smoothness, smoothness.lam_status()).sample)
         return Shortcut(Modes.resolve(solver), lambda: self._replace(modes=Modes.of(solver)))
@@ -162,7 +166,7 @@ class Smoothing(Method):
         def at_observations() -> Regression:
             # A row whose working weight is zero is not a site.
             fitted = units.level.add_to(evaluate(pieces.expanded(), sample.given.columns[0]))
-            own = drift if smoothness.rule == "laplace" else no_drift
+            own = drift if smoothness.needs_drift else no_drift
             return Regression(fitted, summary.df, summary.df - sizes.null_dimension, own)
 
         return outcome, at_observations

@@ -123,14 +123,14 @@ class TermModel(Method):
     def choose(
         self, solver: TermSolver, posed: Posed, smoothness: Smoothness
     ) -> tuple[TermSolver, Choice]:
-        modes, units = None, posed.totals.units
+        modes, criterion = None, stop_gradient(smoothness.criterion(posed.totals.units))
         if self._has_several_lams:
-            previous, known = stop_gradient((smoothness.previous, smoothness.known(units)))
+            previous = stop_gradient(smoothness.previous)
             start = None if previous is None else previous[0] - stop_gradient(posed.log_unit)
-            choice = newton.choose(smoothness.rule, solver.system, known, start)
+            choice = newton.choose(criterion, solver.system, start)
         else:
             modes = self.profiler(solver, smoothness.rule)
-            choice = search.choose(modes, smoothness, units)
+            choice = search.choose(modes, criterion)
         choice = smoothness.unless_held(choice, posed.log_unit)
         return solver.at(choice.log_lam, modes), choice
 
@@ -169,7 +169,7 @@ class TermModel(Method):
                 return (moves * pull[None, :]).sum(axis=1).reshape(log_lam.shape)
 
             fitted = units.level.add_to(design.values(coef))
-            own = drift if smoothness.rule == "laplace" else no_drift
+            own = drift if smoothness.needs_drift else no_drift
             return Regression(fitted, summary.df, best.summary.by_lam[1], own)
 
         return outcome, at_observations

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,7 +10,7 @@ from jaxspline.knots.adaptive import Estimate
 from jaxspline.knots.data import Ground
 from jaxspline.knots.descent import descend, unknown
 from jaxspline.knots.insertion import best_place, binned
-from jaxspline.support.arrays import only_if, safe_divide
+from jaxspline.support.arrays import either, only_if, safe_divide
 
 MAX_KNOTS, MAX_DEGREE = 200, 5
 # On the scale of n log(RSS), the charge for a knot, and for each further curve that shares it.
@@ -110,7 +109,7 @@ def _search(
 
     def make_move(walk: _Walk, move: Array, turn: Array, dropped: Array) -> _Walk:
         adds, drops = (move == CLIMB) | (move == ADD), (move == PRUNE) | (move == DROP)
-        knots, count, *_ = _either((move == RELOCATE) | (move == POLISH), walk.best, walk.here)
+        knots, count, *_ = either((move == RELOCATE) | (move == POLISH), walk.best, walk.here)
         weakest = jnp.where(slot < count, jnp.nan_to_num(walk.worth), jnp.inf).argmin()
         dropped = jnp.minimum(jnp.where(drops, 1, dropped), count)
         first = jnp.where(
@@ -127,7 +126,7 @@ def _search(
         tamed = ground.with_noise(noise).curves
         knots, found = descend(tamed, knots, count, degree, steps.astype(jnp.int32), tolerance)
         here = Visits(knots, count, found.rss, found.estimate)
-        best = _either(goal.score(here) <= goal.score(walk.best), here, walk.best)
+        best = either(goal.score(here) <= goal.score(walk.best), here, walk.best)
         return _Walk(here, found.worth, best, jnp.fmin(walk.least_rss, found.rss))
 
     def step(walk: _Walk, line: tuple[Array, ...]) -> tuple[_Walk, Visits]:
@@ -142,10 +141,6 @@ def _search(
     ones = jnp.ones(room, sites.dtype)
     start = Visits(ones, jnp.int32(0), ones[0] * jnp.inf, unknown(ones, degree).estimate)
     return lax.scan(step, _Walk(start, ones, start, start.rss), _script(room, rounds))[1]
-
-
-def _either(condition: Array, first: Visits, second: Visits) -> Visits:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
 
 
 def _in_scattered_order(turn: Array, count: Array) -> Array:

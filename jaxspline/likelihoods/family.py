@@ -8,6 +8,7 @@ import math
 from typing import ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
@@ -20,18 +21,21 @@ from jaxspline.likelihoods.objective import (
     Regression,
     WorkingData,
 )
+from jaxspline.selection.criteria import Noise
 from jaxspline.selection.outcome import Outcome, Scores
+from jaxspline.selection.widening import Widening
 from jaxspline.support.arrays import safe_divide
 from jaxspline.support.batching import Shape
 from jaxspline.support.float64 import EPSILON
 from jaxspline.support.status import Status, first_fault
+from jaxspline.support.types import EitherArray
 
 
 class Family(Objective):
-    """A likelihood with a known scale. A subclass sets `family` and gives the next four methods.
+    """A likelihood, up to its dispersion. A subclass sets `family` and gives the next four methods.
 
-    Laplace REML (Wood 2011) differs from REML on the working data, at unit noise, only in that the
-    weights move with lam. That acts like a noise variance of another size: the iterate's scale.
+    Laplace REML (Wood 2011) differs from REML on the working data only in that the weights move
+    with lam. That acts like a factor on the noise variance: the iterate's scale.
     """
 
     # The greatest value that y may have.
@@ -39,6 +43,8 @@ class Family(Objective):
     # The argument that gives each row's exposure, if there is one: "offset" or "trials".
     exposure: ClassVar[str | None] = None
     centring: ClassVar[Centring] = "zero"
+    # The variance over the one that the family assumes, or None if it is to be estimated.
+    dispersion: EitherArray | None = None
 
     def link(self, mean: Array) -> Array:
         """The curve's value at which y has this mean."""
@@ -63,9 +69,14 @@ class Family(Objective):
     def name(self) -> str:
         return f'family="{self.family}"'
 
+    @property
+    def batch_shape(self) -> Shape:
+        return np.shape(self.dispersion)  # type: ignore[arg-type]
+
     def fault(self, cases: Cases) -> Array:
-        mean = cases.mean(cases.y)
+        mean, given = cases.mean(cases.y), self._noise(cases, jnp.ones(())).least
         return first_fault(
+            (~((given > 0) & (given < jnp.inf)), Status.BAD_DISPERSION),
             (((cases.y < 0) | (cases.y > self.most)).any(), Status.BAD_COUNTS),
             ((mean <= 0) | (mean >= self.most * (1 - 100 * EPSILON)), Status.NO_EVENTS),
         )
@@ -82,8 +93,14 @@ class Family(Objective):
         variance = jnp.where(variance > least, variance, least)
         step = safe_divide(residual, variance)
         return WorkingData(
-            point.fitted + step, cases.weights * variance, jnp.ones_like(point.scale), point.scale
+            point.fitted + step, cases.weights * variance, self._noise(cases, point.scale)
         )
+
+    def _noise(self, cases: Cases, correction: Array) -> Noise:
+        if self.dispersion is not None:
+            return Noise(self.dispersion, jnp.asarray(False), correction)
+        # If each y is at one bound or the other, as for single trials, its mean fixes its variance.
+        return Noise(jnp.ones(()), ((cases.y > 0) & (cases.y < self.most)).any(), correction)
 
     def update(
         self, cases: Cases, point: Iterate, highest: Array, found: Regression
@@ -111,17 +128,29 @@ class Family(Objective):
         saturated = cases.mean(variance) < EPSILON * self.derivatives(mean, self.link(mean))[1]
         return Iterate(fitted, scale), highest, jnp.where(saturated, jnp.nan, change)
 
+    def residuals(self, y: Array, fitted: Array, sigma: Array) -> Array:
+        return safe_divide(*self.derivatives(y, fitted)[:2])
+
     def scores(
         self, cases: Cases, point: Iterate, memory: Memory, last: Outcome, plain: Scores
     ) -> Scores:
         deviance = 2 * (cases.weights * self.half_deviance(cases.y, point.fitted)).sum()
         summary, units = last.summary, last.totals.units
         penalty = units.weight_scale * units.y_scale**2 * summary.penalty
-        free = last.sizes.null_dimension * jnp.log(units.weight_scale / (2 * math.pi))
+        # The residuals of the working data are Pearson's.
+        noise = self._noise(cases, point.scale)
+        dispersion = noise.variance(jnp.nan_to_num(plain.sigma) ** 2)
+        free = last.sizes.null_dimension * jnp.log(units.weight_scale / (2 * math.pi * dispersion))
+        # This is the extended quasi-likelihood of Nelder and Pregibon (1987).
+        misfit = (deviance + penalty) / dispersion + cases.n * jnp.log(dispersion)
+        if widening := plain.widening:  # only for the part that was estimated
+            plain = plain._replace(
+                widening=Widening(1 + (widening.factor - 1) * (1 - noise.least / dispersion))
+            )
         return plain._replace(
-            sigma=jnp.ones_like(deviance),
+            sigma=jnp.sqrt(dispersion),
             gcv=safe_divide(cases.n * deviance, (cases.n - summary.df) ** 2),
-            reml=(deviance + penalty + summary.log_det + free) / 2,
+            reml=(misfit + summary.log_det + free) / 2,
         )
 
 

@@ -95,9 +95,9 @@ def _iterate(
 def _step(now: Iteration, inputs: _Inputs) -> tuple[Iterate, Memory, Array, tuple[Outcome, Array]]:
     regressor, objective, smoothness, sample, cases, fault = inputs
     point, (memory, log_lam) = now.point, now.memory
-    y, weights, sigma, correction = objective.working(cases, point, memory)
+    y, weights, noise = objective.working(cases, point, memory)
     weights = jnp.where(cases.present, weights, 0)
-    smoothness = smoothness.in_step(sigma, correction, log_lam, now.number >= LAST_CHOICE)
+    smoothness = smoothness.in_step(noise, log_lam, now.number >= LAST_CHOICE)
     outcome, found = regressor.regress(sample.reweighted(y, weights), smoothness, fault)
     found = found._replace(fitted=jnp.where(cases.present, found.fitted, point.fitted))
     following, own, change = objective.update(cases, point, memory, found)

@@ -18,6 +18,7 @@ from jaxspline.likelihoods.objective import (
     WorkingData,
 )
 from jaxspline.likelihoods.spread import closeness, measure, rescale
+from jaxspline.selection.criteria import CRITERIA
 from jaxspline.selection.outcome import Outcome, Scores
 from jaxspline.support.batching import Shape
 from jaxspline.support.status import Status, first_fault
@@ -30,7 +31,7 @@ CUTOFF, KEPT_VARIANCE = 4.685, 0.828
 class Robust(Objective):
     """Tukey's biweight, which gives no weight at all to a point far enough away."""
 
-    rules: ClassVar[tuple[str, ...]] = ("df", "reml", "gcv", "loocv")
+    rules: ClassVar[tuple[str, ...]] = ("df", "default", *CRITERIA)
 
     @property
     def name(self) -> str:

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxspline.data.observations import Centring
 from jaxspline.data.sample import Sample
+from jaxspline.selection.criteria import Noise
 from jaxspline.selection.outcome import Outcome, Scores
 from jaxspline.support.batching import Shape
 from jaxspline.support.pytree import Pytree
@@ -50,10 +51,8 @@ class WorkingData(NamedTuple):
 
     y: Array
     weights: Array
-    # The noise at unit weight, if it is known. With several lam, one for each.
-    sigma: Array | None = None
-    # A factor on its variance that holds only near the present lam.
-    correction: Array | None = None
+    # What is known of the variance at unit weight.
+    noise: Noise | None = None
 
 
 class Regression(NamedTuple):
@@ -72,7 +71,7 @@ class Objective(Pytree):
     """A loss or a likelihood, as the IRLS loop sees it."""
 
     # The ways to choose lam that it supports.
-    rules: ClassVar[tuple[str, ...]] = ("df", "reml")
+    rules: ClassVar[tuple[str, ...]] = ("df", "default", "reml")
     # The name that the fit reports, by which it finds its inverse link.
     family: ClassVar[str] = "gaussian"
     # What may set the origin of y. By default, no outlier.
@@ -118,6 +117,10 @@ class Objective(Pytree):
     ) -> Scores:
         """The statistics of the fit, given the `plain` ones of its last least-squares step."""
         return plain
+
+    def residuals(self, y: Array, fitted: Array, sigma: Array) -> Array:
+        """Those of the working data, which have mean zero where the curve is right."""
+        return y - fitted
 
     def exact_stage(
         self, cases: Cases, point: Iterate, df: Array

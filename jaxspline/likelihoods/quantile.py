@@ -23,6 +23,7 @@ from jaxspline.likelihoods.objective import (
     WorkingData,
 )
 from jaxspline.likelihoods.spread import closeness, measure, rescale
+from jaxspline.selection.criteria import Noise
 from jaxspline.selection.outcome import Outcome, Scores
 from jaxspline.support.batching import Shape
 from jaxspline.support.float64 import EPSILON
@@ -85,7 +86,11 @@ class Quantile(Tilted):
         # A far point near an end would draw the curve out, and that roughness would spoil lam.
         trust = 1e-3 + closeness(cases.y - point.fitted, CUTOFF * point.scale) ** 2
         weights = cases.weights * density * trust
-        return WorkingData(point.fitted + slope / density, weights, jnp.sqrt(variance))
+        return WorkingData(
+            point.fitted + slope / density,
+            weights,
+            Noise(variance, jnp.asarray(False), jnp.ones(())),
+        )
 
     def update(
         self, cases: Cases, point: Iterate, memory: None, found: Regression
@@ -101,11 +106,15 @@ class Quantile(Tilted):
         self, cases: Cases, point: Iterate, memory: Memory, last: Outcome, plain: Scores
     ) -> Scores:
         """As for a least-squares fit that is as precise."""
-        _, weights, sigma, _ = self.working(cases, point, memory)
-        assert sigma is not None
+        _, weights, known = self.working(cases, point, memory)
+        assert known
+        sigma = jnp.sqrt(known.least)
         density, undefined = weights.sum() / cases.weights.sum(), jnp.full_like(cases.n, jnp.nan)
         noise, weight_scale = sigma / jnp.sqrt(density), plain.weight_scale / density
-        return Scores(noise, undefined, undefined, weight_scale, weights / density)
+        return Scores(noise, undefined, undefined, weight_scale, weights / density, plain.widening)
+
+    def residuals(self, y: Array, fitted: Array, sigma: Array) -> Array:
+        return sigma * (self.level - 0.5 + jnp.tanh((y - fitted) / sigma) / 2)
 
     def exact_stage(self, cases: Cases, point: Iterate, df: Array) -> tuple[Objective, Memory]:
         level = stop_gradient(self.level)

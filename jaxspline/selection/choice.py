@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspline.selection import criteria
+from jaxspline.selection.criteria import Criterion
 from jaxspline.solvers.summary import Solver
 from jaxspline.support import dense
 from jaxspline.support.arrays import batched_like, jvp_of_moving, matmul, stop_gradient_unless
@@ -27,15 +27,18 @@ class Choice(NamedTuple):
     # Whether the criterion's slope is zero there, as it need not be at an end of the search.
     interior: Array
     converged: Array
+    # What the default has decided: see `Criterion`.
+    predictive: Array | bool
 
-    def with_derivatives(self, criterion: str, solver: Solver, known: Array) -> Array:
+    def with_derivatives(self, criterion: Criterion, solver: Solver) -> Array:
         """The log lam, as a function of all that the solver depends on."""
-        return stationary(partial(slope_of, criterion), *self[:2], (solver, known))
+        return stationary(slope_of, *self[:2], (criterion.decided(self.predictive), solver))
 
 
-def slope_of(criterion: str, log_lam: Array, inputs: tuple[Solver, Array]) -> Array:
-    """The slope of a criterion, for a solver and what the criterion is told."""
-    return criteria.slope(criterion, criteria.pulls(criterion, inputs[0], log_lam, inputs[1]))
+def slope_of(log_lam: Array, inputs: tuple[Criterion, Solver]) -> Array:
+    """The slope of a criterion for one curve."""
+    criterion, solver = inputs
+    return criterion.slope(criterion.pulls(solver, log_lam))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -1,8 +1,17 @@
-"""The criteria that choose lam, written once for every solver."""
+"""The criteria that choose lam, written once for every solver.
+
+Each has a score, which a grid compares, and *pulls*: the terms of the score's derivative in log
+lam, which balance at its minimum. Scores are on the scale of a deviance, and those of several
+curves add up, as do their pulls.
+
+The default takes the smoother of the choices of REML and GCV. REML is the steadier, but on very
+smooth curves it is too rough. Where its prior is badly wrong, as for a fast cycle or for x over
+decades, it is far too smooth; so a rougher choice of GCV stands if it predicts clearly better.
+"""
 
 import math
-from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,25 +19,156 @@ from jax import Array, lax
 
 from jaxspline.solvers.summary import Profile, Profiler, Sizes, Solver, Summary
 from jaxspline.support.arrays import epsilon, safe_divide
-from jaxspline.support.types import Result
+from jaxspline.support.pytree import Pytree, static
 
 CRITERIA = ("reml", "gcv", "loocv")
+# These were set on the first half of benchmarks/quality. The default's pull away from
+# interpolation, in degrees of freedom, for REML and for GCV.
+REML_GUARD, GCV_GUARD = 1.5, 0.3
+# The gain in n log(GCV) that is clearly more than chance.
+CLEAR_GAIN = 9.0
 
 
-def reml(summary: Summary, sizes: Sizes) -> Array:
+class Noise(NamedTuple):
+    """What a likelihood knows of the variance of its working data."""
+
+    least: Array
+    # Whether it may be greater, and is then estimated.
+    free: Array
+    # For each lam, a factor on the variance that holds only near the present lam.
+    correction: Array
+
+    def variance(self, estimate: Array) -> Array:
+        return jnp.where(self.free & (estimate > self.least), estimate, self.least)
+
+
+class Criterion(Pytree):
+    """A way to choose lam, with all that it is told in the solver's units."""
+
+    # "default", "df" or one of CRITERIA.
+    name: str = static()
+    # The df that "df" is to reach.
+    target: Array
+    noise: Noise | None = None
+    # Whether the default has found that GCV predicts clearly better than REML.
+    predictive: Array | bool = False
+
+    def decided(self, predictive: Array | bool) -> Self:
+        return self._replace(predictive=predictive)
+
+    def _variance(self, estimate: Array) -> Array:
+        return self.noise.variance(estimate) if self.noise else estimate
+
+    def reml(self, summary: Summary, sizes: Sizes) -> Array:
+        """Minus twice the restricted log-likelihood at the best variance, less a constant."""
+        contrasts, objective = _contrasts(sizes), _objective(summary, sizes)
+        variance = self._variance(objective / contrasts)
+        return objective / variance + contrasts * jnp.log(variance) + summary.log_det
+
+    def gcv(self, summary: Summary, sizes: Sizes) -> Array:
+        """n log of the estimated error of prediction. At a known variance it is Mallows's Cp."""
+        rss = summary.rss + sizes.rounding
+        error = rss * (sizes.n / summary.residual_df) ** 2
+        if self.noise:
+            cp = rss + 2 * self.noise.least * summary.df
+            error = jnp.where(self.noise.free & (error > cp), error, cp)
+        return sizes.n * jnp.log(error)
+
+    def scores_on_grid(self, profiler: Profiler, profile: Profile) -> Array:
+        """The score. The default has three rows: REML, GCV and the gain that is clear."""
+        (grid, summary), sizes = profile, profiler.sizes
+        step = grid[1] - grid[0]
+
+        def integral(pull: Array) -> Array:
+            return (jnp.cumsum(pull) - pull / 2) * step
+
+        if self.name == "loocv":  # each lam is a pass over the data, so they go in turn
+            return lax.map(partial(_loocv, profiler), grid)
+        if self.name == "df":
+            return integral(self.slope(_df_margins(summary, sizes, self.target)))
+        if self.name != "default":
+            return (self.reml if self.name == "reml" else self.gcv)(summary, sizes)
+        barrier = -integral(jnp.nan_to_num(guard(summary.df, sizes)))
+        reml, gcv = self.reml(summary, sizes), self.gcv(summary, sizes)
+        clear = _clear_gain(summary.residual_df, sizes.n, step)
+        return jnp.stack([reml + REML_GUARD * barrier, gcv + GCV_GUARD * barrier, clear])
+
+    def pulls(self, solver: Solver, log_lam: Array) -> list[Array]:
+        sizes = solver.sizes
+        if self.name == "loocv":
+            return [jax.jvp(partial(_loocv, solver), (log_lam,), (jnp.ones_like(log_lam),))[1]]
+        if self.name == "df":
+            return _df_margins(solver.summary(log_lam), sizes, self.target)
+        if self.name == "reml":
+            return self._reml_pulls(solver.summary(log_lam), sizes)
+        summary, (growth, shrinking) = solver.summary_and_rates(log_lam)
+        factor = sizes.n / summary.residual_df
+        variance = self._variance((summary.rss + sizes.rounding) / summary.residual_df)
+        gcv = [factor * growth / variance, 2 * factor * shrinking]
+        if self.name == "gcv":
+            return gcv
+        rougher, smoother = self._reml_pulls(summary, sizes)
+        push = guard(summary.df, sizes)
+        if summary.by_lam and log_lam.ndim:
+            push *= safe_divide(summary.by_lam[1], summary.df - sizes.null_dimension)
+        return [rougher, smoother + REML_GUARD * push, gcv[0], gcv[1] + GCV_GUARD * push]
+
+    def _reml_pulls(self, summary: Summary, sizes: Sizes) -> list[Array]:
+        penalty, penalized = summary.by_lam or (summary.penalty, summary.df - sizes.null_dimension)
+        variance = self._variance(_objective(summary, sizes) / _contrasts(sizes))
+        return [penalty / variance, penalized * self.noise.correction if self.noise else penalized]
+
+    def slope(self, pulls: list[Array]) -> Array:
+        """Rises through zero at the score's minimum, which is too flat to find exactly by value.
+
+        For REML and GCV it is the log ratio of the two pulls, which is far straighter than their
+        difference. So are the log odds of df, which approaches each limit as a power of lam.
+        """
+        if self.name == "loocv":
+            return pulls[0]
+        if self.name == "df":
+            logs = [jnp.log(jnp.maximum(margin, epsilon(margin))) for margin in pulls]
+            return (logs[0] - logs[1]) - (logs[2] - logs[3])
+        several = pulls[0].ndim > 0
+        if self.name == "default":
+            smoother = not several and pulls[2] * pulls[1] < pulls[0] * pulls[3]
+            pulls = [jnp.where(self.predictive | smoother, pulls[i + 2], pulls[i]) for i in (0, 1)]
+        # Among several lam, one at an end of its range may have no ratio.
+        return pulls[0] - pulls[1] if several else jnp.log(pulls[0] / pulls[1])
+
+
+def guard(df: Array, sizes: Sizes) -> Array:
+    """A pull towards a smoother curve: one at interpolation, and next to none at half its df.
+
+    Near interpolation a score hardly changes, so that chance alone would often end there and leave
+    nothing to estimate the noise from.
+    """
+    return ((df - sizes.null_dimension) / _contrasts(sizes)) ** 4
+
+
+def _clear_gain(residual_df: Array, n: Array, step: Array) -> Array:
+    """It is more where GCV rests on few residuals, as on one pair of close x that happen to agree.
+
+    With H the identity less the smoother, they count as tr(H)**2 / tr(H**2) (Satterthwaite 1946),
+    and tr(H**2) follows from how fast tr(H) grows with lam.
+    """
+    growth = jnp.gradient(jnp.log(residual_df)) / step  # type: ignore[operator]
+    return CLEAR_GAIN * jnp.maximum(n * (1.05 - jnp.minimum(growth, 1)) / residual_df, 1) ** 0.7
+
+
+def reported_reml(summary: Summary, sizes: Sizes) -> Array:
     """Minus the restricted log-likelihood with the variance profiled out, at unit weights."""
+    variance = _objective(summary, sizes) / _contrasts(sizes)
     contrasts = sizes.n - sizes.null_dimension
-    variance = _objective(summary, sizes) / jnp.maximum(contrasts, 1)
     return (contrasts * (1 + math.log(2 * math.pi) + jnp.log(variance)) + summary.log_det) / 2
 
 
-def laplace(summary: Summary, variance: Array | float) -> Array:
-    """The same where the variance is known, less a constant."""
-    return ((summary.rss + summary.penalty) / variance + summary.log_det) / 2
-
-
-def gcv(summary: Summary, sizes: Sizes) -> Array:
+def reported_gcv(summary: Summary, sizes: Sizes) -> Array:
     return safe_divide(sizes.n * summary.rss, summary.residual_df**2)
+
+
+def _contrasts(sizes: Sizes) -> Array:
+    return jnp.maximum(sizes.n - sizes.null_dimension, 1)
 
 
 def _objective(summary: Summary, sizes: Sizes) -> Array:
@@ -36,12 +176,8 @@ def _objective(summary: Summary, sizes: Sizes) -> Array:
     return summary.rss + summary.penalty + sizes.rounding
 
 
-def log_gcv(summary: Summary, sizes: Sizes) -> Array:
-    return jnp.log(summary.rss + sizes.rounding) - 2 * jnp.log(summary.residual_df)
-
-
-def _log_loocv(solver: Solver, log_lam: Array) -> Array:
-    return jnp.log(solver.leave_one_out(log_lam) + solver.sizes.rounding)
+def _loocv(solver: Solver, log_lam: Array) -> Array:
+    return solver.sizes.n * jnp.log(solver.leave_one_out(log_lam) + solver.sizes.rounding)
 
 
 def _df_margins(summary: Summary, sizes: Sizes, target: Array) -> list[Array]:
@@ -49,66 +185,3 @@ def _df_margins(summary: Summary, sizes: Sizes, target: Array) -> list[Array]:
     below_most = summary.residual_df - (sizes.n - sizes.rank)
     wanted = [target - sizes.null_dimension, sizes.rank - target]
     return [*wanted, summary.df - sizes.null_dimension, below_most]
-
-
-def scores_on_grid(criterion: str, profiler: Profiler, profile: Profile, known: Array) -> Array:
-    """The score to minimise, on the profile's grid.
-
-    Args:
-        known: the df that "df" is to reach, or the variance for "laplace".
-    """
-    grid, summary = profile
-    if criterion == "loocv":  # each lam is a pass over the data, so they go in turn
-        return lax.map(partial(_log_loocv, profiler), grid)
-    if criterion == "df":  # the score whose slope is the shortfall
-        shortfall = slope(criterion, _df_margins(summary, profiler.sizes, known))
-        return (jnp.cumsum(shortfall) - shortfall / 2) * (grid[1] - grid[0])
-    if criterion == "laplace":
-        return laplace(summary, known)
-    return (reml if criterion == "reml" else log_gcv)(summary, profiler.sizes)
-
-
-def say(criterion: str, sizes: Sizes) -> Array:
-    """The weight of a curve's score among others, which makes it like a log-likelihood."""
-    return jnp.ones_like(sizes.n) if criterion in ("reml", "df") else sizes.n
-
-
-def pulls(criterion: str, solver: Solver, log_lam: Array, known: Array) -> list[Array]:
-    """The terms of the score's derivative in log lam. Those of several curves add up."""
-    sizes = solver.sizes
-    if criterion == "loocv":
-        return [_with_rates(partial(_log_loocv, solver), log_lam)[1]]
-    if criterion == "gcv":
-        summary, rate = _with_rates(solver.summary, log_lam)
-        shrinking = -jnp.where(summary.df < summary.residual_df, rate.df, -rate.residual_df)
-        return [rate.rss / (summary.rss + sizes.rounding), 2 * shrinking / summary.residual_df]
-    summary = solver.summary(log_lam)
-    if criterion == "df":
-        return _df_margins(summary, sizes, known)
-    penalty, penalized_df = summary.by_lam or (summary.penalty, summary.df - sizes.null_dimension)
-    if criterion == "laplace":
-        return [penalty / known, penalized_df]
-    return [(sizes.n - sizes.null_dimension) * penalty / _objective(summary, sizes), penalized_df]
-
-
-def _with_rates(function: Callable[[Array], Result], log_lam: Array) -> tuple[Result, Result]:
-    """The value, and its derivative in each log lam on a last axis if there are several."""
-    if not log_lam.ndim:
-        return jax.jvp(function, (log_lam,), (jnp.ones_like(log_lam),))
-    rates, value = jax.jacfwd(lambda at: (function(at),) * 2, has_aux=True)(log_lam)
-    return value, rates
-
-
-def slope(criterion: str, pulls: list[Array]) -> Array:
-    """Rises through zero at the score's minimum, which is too flat to find exactly by value.
-
-    For REML and GCV it is the log ratio of the two pulls, which is far straighter than their
-    difference. So are the log odds of df, which approaches each limit as a power of lam.
-    """
-    if criterion == "loocv":
-        return pulls[0]
-    if criterion == "df":
-        logs = [jnp.log(jnp.maximum(margin, epsilon(margin))) for margin in pulls]
-        return (logs[0] - logs[1]) - (logs[2] - logs[3])
-    # Among several lam, one at an end of its range may have no ratio.
-    return pulls[0] - pulls[1] if pulls[0].ndim else jnp.log(pulls[0] / pulls[1])

@@ -7,33 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspline.selection import criteria
 from jaxspline.selection.choice import Choice
+from jaxspline.selection.criteria import CLEAR_GAIN, GCV_GUARD, REML_GUARD, Criterion, guard
 from jaxspline.solvers.expansion import Expansion
 from jaxspline.solvers.penalized import System
-from jaxspline.solvers.summary import Sizes, Summary
+from jaxspline.solvers.summary import Sizes
 from jaxspline.support import dense
-from jaxspline.support.arrays import matmul, safe_divide
+from jaxspline.support.arrays import either, matmul, safe_divide
 from jaxspline.support.devices import varying_like
 from jaxspline.support.float64 import EPSILON
 
 FULL_STEPS = 40
 # The longest step, and that of a term that is all but a line and on its way there.
 STRIDE, LEAP = 3.0, 10.0
-
-
-def _score(criterion: str, summary: Summary, sizes: Sizes, known: Array) -> Array:
-    """On the scale of a log-likelihood."""
-    if criterion == "laplace":
-        return criteria.laplace(summary, known.mean())
-    if criterion == "gcv":
-        return sizes.n / 2 * criteria.log_gcv(summary, sizes)
-    return criteria.reml(summary, sizes)
-
-
-def _determinant_weights(criterion: str, known: Array) -> Array:
-    """Each lam sees a known variance of its own, which weighs the determinant's slope in it."""
-    return known / known.mean() if criterion == "laplace" else jnp.ones_like(known)
+# This far below the balance, in log lam, a term keeps most of its roughest mode.
+PROBE = 3.0
 
 
 def _range(system: System) -> tuple[Array, Array, Array]:
@@ -54,78 +42,118 @@ def _range(system: System) -> tuple[Array, Array, Array]:
 
 class _Point(NamedTuple):
     log_lam: Array
+    # Half the criterion's, which is on the scale of a log-likelihood.
     score: Array
     step: Array
     penalized_df: Array
+    # The share by which the criterion's slope counts each of those df more than the score's does.
+    excess: Array
     # The largest, among the lam that are free to move.
     slope: Array
+    # The GCV score, and what a unit step to the rough side promises to take off it.
+    gcv: Array
+    promise: Array
 
 
-def choose(criterion: str, system: System, known: Array, previous: Array | None) -> Choice:
+class _Search(NamedTuple):
+    best: _Point
+    visits: Array
+    # The default follows REML, and then GCV if that has promised a clear gain at some lam.
+    predictive: Array
+    rival: Array
+    rival_gcv: Array
+
+
+def choose(criterion: Criterion, system: System, previous: Array | None) -> Choice:
     """The best log lams, starting from any previous ones that are not NaN."""
     sizes, (lo, hi, start) = system.sizes, _range(system)
+    # Before it starts, the default has GCV look for cycles that only the roughest fits show.
+    probe, probes = system.log_balance - PROBE, jnp.asarray(criterion.name == "default")
     if previous is not None:
         start = jnp.where(jnp.isnan(previous), start, previous)
+        probes &= jnp.isnan(previous).all()
     acts = matmul(system.stiffness, (system.design**2).sum(axis=0)) > 0
-    share = _determinant_weights(criterion, known)
     # With no more observations than that, every lam has the same score.
     moot = ~acts | (sizes.n <= sizes.null_dimension + 1)
 
-    def visit(log_lam: Array) -> _Point:
+    def visit(log_lam: Array, predictive: Array) -> _Point:
         fit = Expansion.of(system, log_lam)
-
-        def score(step: Array) -> Array:
-            summary = fit.summary(step)
-            if criterion == "laplace":
-                summary = summary._replace(log_det=fit.summary(share * step).log_det)
-            return _score(criterion, summary, sizes, known)
-
-        zero = jnp.zeros_like(log_lam)
-        curvature, slope = jax.jacfwd(lambda at: (jax.grad(score)(at),) * 2, has_aux=True)(zero)
+        slope, curvature, score, excess, gcv, gcv_slope = _local(criterion, fit, sizes, predictive)
         held = moot | ((log_lam <= lo) & (slope > 0)) | ((log_lam >= hi) & (slope < 0))
         step = _newton_step(slope, curvature, held, fit.penalized_df)
         step = jnp.clip(log_lam + step, lo, hi) - log_lam
-        return _Point(
-            log_lam,
-            _score(criterion, fit.centre, sizes, known),
-            step,
-            fit.penalized_df,
-            jnp.where(held, 0, abs(slope)).max(),
-        )
+        steepest, promise = jnp.where(held, 0, abs(slope)).max(), jnp.maximum(gcv_slope, 0).sum()
+        return _Point(log_lam, score, step, fit.penalized_df, excess, steepest, gcv, promise)
 
-    def improve(state: tuple[_Point, Array]) -> tuple[_Point, Array]:
-        best, count = state
-        trial = visit(jnp.clip(best.log_lam + best.step, lo, hi))
+    def improve(search: _Search) -> _Search:
+        best, count = search[:2]
+        log_lam = jnp.where(count < 0, probe, best.log_lam + best.step)
+        trial = visit(jnp.clip(log_lam, lo, hi), search.predictive)
         df = best.penalized_df, trial.penalized_df
-        rise = (
-            trial.score
-            - best.score
-            + ((1 - share) * safe_divide(df[0] * df[1], df[0] + df[1]) * best.step).sum()
-        )
+        excess = (best.excess + trial.excess) / 2 * safe_divide(df[0] * df[1], df[0] + df[1])
+        rise = trial.score - best.score - (excess * best.step).sum()
         noise = 1e3 * EPSILON * (abs(best.score) + sizes.n + len(system.aliased))
-        better = (count == 0) | (rise <= noise)
+        better = (count == 0) | (count > 0) & (rise <= noise)
         # Where rounding blurs the scores the steps could go on for ever, so in the end they shrink.
         reach = LEAP * 0.8 ** jnp.maximum(count - FULL_STEPS, 0).astype(lo.dtype)
         trial = trial._replace(step=jnp.clip(trial.step, -reach, reach))
-        shorter = best._replace(step=best.step / 3)
-        return jax.tree.map(lambda a, b: jnp.where(better, a, b), trial, shorter), count + 1
+        best = either(better, trial, best._replace(step=best.step / 3))
+        search = search._replace(best=best, visits=count + 1)
+        return _with_rival(search, trial, sizes) if criterion.name == "default" else search
 
-    def unfinished(state: tuple[_Point, Array]) -> Array:
-        best, count = state
-        return (count == 0) | (abs(best.step).max() > EPSILON**0.28)
-
-    first = _Point(
-        jnp.where(moot, hi, start),
-        jnp.zeros_like(sizes.n),
-        jnp.zeros_like(start),
-        jnp.zeros_like(start),
-        jnp.zeros_like(sizes.n),
-    )
-    best, count = lax.while_loop(unfinished, improve, varying_like((first, jnp.int32(0)), system))
+    zero, zeros = jnp.zeros_like(sizes.n), jnp.zeros_like(start)
+    first = _Point(jnp.where(moot, hi, start), zero, zeros, zeros, zeros, zero, zero, zero)
+    search = _Search(first, -probes.astype(jnp.int32), jnp.asarray(False), zeros, zero + jnp.inf)
+    best, count, predictive, *_ = lax.while_loop(_unfinished, improve, varying_like(search, system))
     log_lam = best.log_lam + best.step
     converged = (count <= FULL_STEPS) | (best.slope < 1)
     flat, interior = log_lam > hi - 1e-3, (log_lam > lo + 1e-3) & (log_lam <= hi - 1e-3)
-    return Choice(jnp.where(flat, jnp.inf, log_lam), interior, converged)
+    return Choice(jnp.where(flat, jnp.inf, log_lam), interior, converged, predictive)
+
+
+def _unfinished(search: _Search) -> Array:
+    return (search.visits <= 0) | (abs(search.best.step).max() > EPSILON**0.28)
+
+
+def _local(
+    criterion: Criterion, fit: Expansion, sizes: Sizes, predictive: Array
+) -> tuple[Array, ...]:
+    """The slope and the curvature, then the score, the excess, and GCV's score and slope."""
+    predictive = {"reml": False, "gcv": True}.get(criterion.name, predictive)  # type: ignore[assignment]
+
+    def scores(step: Array) -> Array:
+        summary = fit.summary(step)
+        both = criterion.reml(summary, sizes), criterion.gcv(summary, sizes)
+        return jnp.stack([*both, summary.log_det, summary.df])
+
+    def slope(step: Array) -> tuple[Array, tuple[Array, ...]]:
+        (reml, gcv, by_log_det, _), found = jax.jacfwd(lambda at: (scores(at),) * 2, has_aux=True)(
+            step
+        )
+        excess = jnp.zeros_like(step)
+        if criterion.noise:
+            excess += jnp.where(predictive, 0, criterion.noise.correction - 1)
+        if criterion.name == "default":
+            push = jnp.where(predictive, GCV_GUARD, REML_GUARD) * guard(found[3], sizes)
+            excess += safe_divide(push, found[3] - sizes.null_dimension)
+        value = (jnp.where(predictive, gcv, reml) + excess * by_log_det) / 2
+        return value, (value, jnp.where(predictive, found[1], found[0]) / 2, excess, found[1], gcv)
+
+    curvature, (value, *rest) = jax.jacfwd(slope, has_aux=True)(jnp.zeros(len(fit.shares)))
+    return value, curvature, *rest
+
+
+def _with_rival(search: _Search, trial: _Point, sizes: Sizes) -> _Search:
+    """Note the most promising point for GCV, and start again there if REML ends clearly worse."""
+    best, df = search.best, trial.penalized_df.sum()
+    # GCV is the less steady, the fewer residuals it has.
+    spare = jnp.maximum(sizes.n - sizes.null_dimension - df, 1)
+    hope = trial.gcv - trial.promise + (CLEAR_GAIN + 2 * jnp.sqrt(df)) * sizes.n / spare
+    leads = hope < search.rival_gcv
+    rival, least = either(leads, (trial.log_lam, hope), (search.rival, search.rival_gcv))
+    again = ~_unfinished(search) & ~search.predictive & (least < best.gcv)
+    fresh = best._replace(log_lam=rival, step=0 * rival), jnp.int32(0), again
+    return _Search(*either(again, fresh, search[:3]), rival, least)
 
 
 def _newton_step(slope: Array, curvature: Array, held: Array, penalized_df: Array) -> Array:

@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxspline.data.sample import Totals
 from jaxspline.selection import criteria
+from jaxspline.selection.widening import Widening
 from jaxspline.solvers.summary import Sizes, Summary
 from jaxspline.support.arrays import nan_unless, safe_divide, safe_sqrt
 from jaxspline.support.float64 import EPSILON
@@ -22,6 +23,7 @@ class Scores(NamedTuple):
     weight_scale: Array
     # Of each row, in the last IRLS step.
     weights: Array | None = None
+    widening: Widening | None = None
 
 
 class Outcome(NamedTuple):
@@ -36,6 +38,7 @@ class Outcome(NamedTuple):
     # In the user's units.
     log_lam: Array
     status: Array
+    widening: Widening | None = None
 
     def scores(self) -> Scores:
         """Those of least squares. A curve that interpolates has no sigma and no GCV score."""
@@ -43,10 +46,10 @@ class Outcome(NamedTuple):
         unit = units.y_scale * jnp.sqrt(units.weight_scale)
         spare = (summary.residual_df >= 1e4 * EPSILON * sizes.n) | (sizes.n != sizes.rank)
         sigma = unit * safe_sqrt(safe_divide(summary.rss, summary.residual_df))
-        sigma, gcv = nan_unless(spare, (sigma, unit * criteria.gcv(summary, sizes) * unit))
+        sigma, gcv = nan_unless(spare, (sigma, unit * criteria.reported_gcv(summary, sizes) * unit))
         reml = (
-            criteria.reml(summary, sizes)
+            criteria.reported_reml(summary, sizes)
             + (sizes.n - sizes.null_dimension) * jnp.log(units.y_scale)
             - self.totals.log_weight_sum / 2
         )
-        return Scores(sigma, gcv, reml, units.weight_scale)
+        return Scores(sigma, gcv, reml, units.weight_scale, None, self.widening)

@@ -1,17 +1,14 @@
 """The search for one lam: a grid for the global minimum, then a root of the criterion's slope."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.lax import stop_gradient
 
-from jaxspline.data.sample import Units
-from jaxspline.selection import criteria
 from jaxspline.selection.choice import Choice, slope_of
-from jaxspline.selection.smoothness import Smoothness
+from jaxspline.selection.criteria import Criterion
 from jaxspline.solvers.summary import Profiler
 from jaxspline.support.arrays import epsilon, safe_divide
 from jaxspline.support.devices import varying_like
@@ -20,46 +17,74 @@ MAX_STEPS = 50
 # How far past the grid, in log lam, a df may be looked for.
 DF_REACH = 30.0
 # The slopes of these criteria are unit-free, and rise about this fast.
-SLOPES = {"reml": 0.4, "laplace": 0.4, "gcv": 0.8}
+SLOPES = {"default": 0.5, "reml": 0.4, "gcv": 0.8}
 
 
-def choose(profiler: Profiler, smoothness: Smoothness, units: Units) -> Choice:
-    """The best log lam. The profiler must be a constant to derivatives."""
-    criterion, (smoothness, units) = smoothness.rule, stop_gradient((smoothness, units))
-    known, everywhere = smoothness.known(units), smoothness.known(units, corrected=False)
+def choose(profiler: Profiler, criterion: Criterion) -> Choice:
+    """The best log lam. Both arguments must be constants to derivatives."""
     sizes, profile = profiler.sizes, profiler.on_grid()
-    scores = criteria.scores_on_grid(criterion, profiler, profile, everywhere)
-    slope = partial(slope_of, criterion, inputs=(profiler, known))
-    log_lam, interior = minimise(criterion, profile.log_lam, scores, slope, profiler.tolerance)
-    line = sizes.rank <= sizes.null_dimension
-    if criterion == "df":
-        line |= known <= sizes.null_dimension
-        log_lam = jnp.where(known >= sizes.rank, -jnp.inf, log_lam)
+    scores = criterion.scores_on_grid(profiler, profile)
+
+    def slope(log_lam: Array, criterion: Criterion) -> Array:
+        return slope_of(log_lam, (criterion, profiler))
+
+    choice = minimise(criterion, profile.log_lam, scores, slope, profiler.tolerance)
+    log_lam, line = choice.log_lam, sizes.rank <= sizes.null_dimension
+    if criterion.name == "df":
+        line |= criterion.target <= sizes.null_dimension
+        log_lam = jnp.where(criterion.target >= sizes.rank, -jnp.inf, log_lam)
     else:
         line |= sizes.n <= sizes.null_dimension + 1  # every lam then has the same score
         line |= profile.summary.rss[-1] <= sizes.rounding  # the data lie on one
     log_lam = jnp.where(line, jnp.inf, log_lam)
-    return Choice(log_lam, interior & jnp.isfinite(log_lam), jnp.asarray(True))
+    return choice._replace(log_lam=log_lam, interior=choice.interior & jnp.isfinite(log_lam))
 
 
 def minimise(
-    criterion: str, grid: Array, scores: Array, slope: Callable[[Array], Array], tolerance: float
-) -> tuple[Array, Array]:
-    """The best log lam, which is inf past the grid's end, and whether the slope is zero there."""
-    start, curvature = _deepest_dip(grid, scores)
-    if criterion in SLOPES:
-        curvature = jnp.full_like(curvature, SLOPES[criterion])
+    criterion: Criterion,
+    grid: Array,
+    scores: Array,
+    slope: Callable[[Array, Criterion], Array],
+    tolerance: float,
+) -> Choice:
+    """The best log lam, which is inf past the grid's end."""
+    if criterion.name == "default":
+        start, predictive = _arbitrate(grid, scores)
+        criterion = criterion.decided(predictive)
+    else:
+        start, curvature = _deepest_dip(grid, scores)
+    if criterion.name in SLOPES:
+        curvature = jnp.full_like(start, SLOPES[criterion.name])
 
     def usable_slope(log_lam: Array) -> Array:
-        value = slope(log_lam)
+        value = slope(log_lam, criterion)
         # Only a fit too close to interpolation has no score, so the way out is up.
         return jnp.where(jnp.isfinite(value), value, -1)
 
-    reach = DF_REACH if criterion == "df" else 0.0
+    reach = DF_REACH if criterion.name == "df" else 0.0
     lo, hi = grid[0] - reach, grid[-1] + reach
     stride = jnp.maximum(grid[1] - grid[0], 1)
     log_lam = _find_root(usable_slope, start, curvature, (lo, hi), stride, tolerance)
-    return jnp.where(log_lam >= hi, jnp.inf, log_lam), (log_lam > lo) & (log_lam < hi)
+    flat, interior = log_lam >= hi, (log_lam > lo) & (log_lam < hi)
+    return Choice(
+        jnp.where(flat, jnp.inf, log_lam), interior, jnp.asarray(True), criterion.predictive
+    )
+
+
+def _arbitrate(grid: Array, scores: Array) -> tuple[Array, Array]:
+    """The default's start, and whether GCV's choice is rougher and predicts clearly better."""
+    places = jax.vmap(_deepest_dip, (None, 0))(grid, scores[:2])[0]
+    # Both rows at both places, by the parabola through the nearest three points.
+    steps = (places - grid[0]) / (grid[1] - grid[0])
+    nearest = jnp.clip(jnp.round(steps), 1, len(grid) - 2)
+    apart, t = (
+        jnp.arange(len(grid), dtype=float)[None, :] - nearest[:, None],
+        (steps - nearest)[:, None],
+    )
+    weights = jnp.where(apart == 0, 1 - t**2, t * (t + apart) / 2)
+    gcv, clear = jnp.where(abs(apart[None]) < 2, weights[None] * scores[1:, None], 0).sum(axis=2)
+    predictive = (places[1] < places[0]) & (gcv[0] - gcv[1] > clear[1])
+    return jnp.where(predictive, places[1], places.max()), predictive
 
 
 def _deepest_dip(grid: Array, scores: Array) -> tuple[Array, Array]:

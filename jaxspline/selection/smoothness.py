@@ -1,6 +1,5 @@
 """How smooth the user wants the curve: a lam, a criterion or a df."""
 
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -9,7 +8,7 @@ from jax.lax import stop_gradient
 from jaxspline.data.arrays import ArrayLike, Host, cast, read, unrounded
 from jaxspline.data.sample import Units
 from jaxspline.selection.choice import Choice
-from jaxspline.selection.criteria import CRITERIA
+from jaxspline.selection.criteria import CRITERIA, Criterion, Noise
 from jaxspline.solvers.summary import Sizes
 from jaxspline.support.batching import Shape
 from jaxspline.support.checks import one_of
@@ -19,18 +18,17 @@ from jaxspline.support.types import EitherArray
 
 
 class Smoothness(Pytree):
-    # "lam", "log_lam" or "df", which `value` then holds, or the name of a criterion. "joint" holds
-    # the log lam that was chosen for the batch, which is NaN if its df was out of reach.
-    # "laplace" is REML at a known noise, which `value` holds.
+    # "lam", "log_lam" or "df", which `value` then holds, "default" or a criterion's name. "joint"
+    # holds the log lam that was chosen for the batch, which is NaN if its df was out of reach.
     rule: str = static()
     value: EitherArray
     # Whether one lam is to be chosen for the whole batch.
     joint: bool = static(default=False)
     # In an IRLS step: the last step's log lam, and whether it is to stay.
     previous: tuple[Array, Array] | None = None
-
-    # For "laplace": a factor on the variance that holds only near the present lam.
-    correction: Array | None = None
+    noise: Noise | None = None
+    # Whether the user left lam to the default, whose bands also allow for short data.
+    guarded: bool = static(default=False)
     # Whether the value's last axis runs over the lams of one model.
     several: bool = static(default=False)
 
@@ -45,8 +43,10 @@ class Smoothness(Pytree):
             if joint and target.shape:
                 raise ValueError(f"joint_lam takes one df, the mean, found shape {target.shape}.")
             return Smoothness("df", target, bool(joint))
-        if lam is None or isinstance(lam, str):
-            rule = one_of("reml" if lam is None else lam, "lam, if not a number,", CRITERIA)
+        if lam is None:
+            return Smoothness("default", np.zeros((), dtype), bool(joint), guarded=True)
+        if isinstance(lam, str):
+            rule = one_of(lam, "lam, if not a number,", CRITERIA)
             return Smoothness(rule, np.zeros((), dtype), bool(joint))
         if joint:
             raise ValueError("joint_lam chooses lam, so give a criterion's name or df, not a lam.")
@@ -69,31 +69,31 @@ class Smoothness(Pytree):
     def given(self) -> bool:
         return self.rule in ("lam", "log_lam", "joint")
 
+    @property
+    def by_data(self) -> bool:
+        """Whether the data alone say how smooth the curve is."""
+        return not self.given and self.rule != "df"
+
+    @property
+    def needs_drift(self) -> bool:
+        """Whether this IRLS step may choose lam by Laplace REML."""
+        return self.noise is not None and self.rule != "df"
+
     def times(self, log_factor: float) -> "Smoothness":
         if not (self.given and log_factor):
             return self
         return Smoothness("log_lam", self.given_log_lam() + log_factor)
 
-    def in_step(
-        self, sigma: Array | None, correction: Array | None, log_lam: Array, stays: Array
-    ) -> "Smoothness":
+    def in_step(self, noise: Noise | None, log_lam: Array, stays: Array) -> "Smoothness":
         """For an IRLS step, whose working data may have a known noise."""
-        if self.given:
-            return self
-        if self.rule == "reml" and sigma is not None:
-            return Smoothness("laplace", sigma, previous=(log_lam, stays), correction=correction)
-        return self._replace(previous=(log_lam, stays))
+        return self if self.given else self._replace(noise=noise, previous=(log_lam, stays))
 
-    def known(self, units: Units, *, corrected: bool = True) -> Array:
-        """What the criterion is told, in the solver's units."""
-        if self.rule == "laplace":
-            variance = (self.value / (units.y_scale * jnp.sqrt(units.weight_scale))) ** 2
-            return (
-                variance * self.correction
-                if corrected and self.correction is not None
-                else variance
-            )
-        return jnp.where(jnp.isfinite(self.value), self.value, 0)
+    def criterion(self, units: Units | None = None) -> Criterion:
+        """The rule that is to choose lam, in the units of a solver if it knows the noise."""
+        noise = self.noise
+        if noise and units:
+            noise = noise._replace(least=noise.least / units.weight_scale / units.y_scale**2)
+        return Criterion(self.rule, jnp.where(jnp.isfinite(self.value), self.value, 0), noise)
 
     def unless_held(self, choice: Choice, log_unit: Array) -> Choice:
         """The choice of a search, or the last IRLS step's if lam is to stay."""

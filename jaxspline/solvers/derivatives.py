@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxspline.solvers.penalized import Factors, Solution, System, factorise
+from jaxspline.solvers.penalized import Factors, Solution, System, factorise, rates_of
 from jaxspline.solvers.summary import Summary
 from jaxspline.solvers.triangle import Moments, Triangle
 from jaxspline.support import dense
@@ -56,6 +56,23 @@ def minimum(triangle: Triangle, change: Moments, coef: Array, roughness: Array) 
     return Minimum(step, root, rss, (root * matmul(misfit[:-1, :-1], root)).sum(), log_det)
 
 
+def _steady_lams(system: System, log_lam: Array) -> Array:
+    """Where the data leave directions free, derivatives divide rounding error by lam.
+
+    So they are taken at a larger lam than the values, in which the curve is all but linear.
+    """
+    each = log_lam.reshape(-1)
+    unsteady = each < system.log_steady
+    share = jnp.exp(jnp.where(unsteady & jnp.isfinite(each), each - system.log_steady, -jnp.inf))
+    return system.lams(jnp.where(unsteady, system.log_steady + jnp.log1p(variation(share)), each))
+
+
+def steady_factors(system: System, log_lam: Array, factors: Factors) -> Factors:
+    """The factors for derivatives, given those for values."""
+    unsteady = (log_lam.reshape(-1) < system.log_steady).any()
+    return only_if(unsteady, lambda: factorise(system, _steady_lams(system, log_lam)), factors)
+
+
 def nearby(
     system: System,
     triangle: Triangle,
@@ -70,15 +87,9 @@ def nearby(
     Args:
         moved: zeros with the derivatives of the terms' columns and penalties.
         owners: for each layer of those penalties, where each lam acts.
+        factors: from `steady_factors`.
     """
-    # Where the data leave directions free, derivatives divide rounding error by lam. So they are
-    # taken at a larger lam than the values, in which the curve is all but linear.
-    each = log_lam.reshape(-1)
-    unsteady = each < system.log_steady
-    share = jnp.exp(jnp.where(unsteady & jnp.isfinite(each), each - system.log_steady, -jnp.inf))
-    lams = system.lams(jnp.where(unsteady, system.log_steady + jnp.log1p(variation(share)), each))
-    factors = only_if(unsteady.any(), lambda: factorise(system, stop_gradient(lams)), factors)
-
+    lams = _steady_lams(system, log_lam)
     layers = jax.vmap(jnp.diag)(einsum("lmq,mq->lq", owners, system.stiffness)) + moved.layers
     layers *= einsum("lmq,m->lq", owners, lams)[:, :, None]
     penalty = layers.sum(axis=0)
@@ -105,5 +116,12 @@ def nearby(
         by_lam,
     )
     unknown_df = 1 - (penalty * covariance).sum(axis=1)
-    motion = -matmul(root, matmul(pulls, whitener).T)
-    return Solution(matmul(coef, found.step), root, summary, unknown_df, motion)
+    pushes, kept = (
+        matmul(pulls, whitener),
+        covariance - matmul(covariance, matmul(penalty, covariance)),
+    )
+    rates = rates_of(
+        pushes, einsum("lmq,lq->m", owners, (layers * kept[None]).sum(axis=2)), log_lam
+    )
+    motion = -matmul(root, pushes.T)
+    return Solution(matmul(coef, found.step), root, summary, unknown_df, motion, rates)

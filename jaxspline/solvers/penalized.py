@@ -12,11 +12,12 @@ here is constant to derivatives, which derivatives.py supplies.
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxspline.solvers.summary import Sizes, Summary, noise_floor
+from jaxspline.solvers.summary import Rates, Sizes, Summary, noise_floor
 from jaxspline.solvers.triangle import Triangle
 from jaxspline.support import dense
 from jaxspline.support.arrays import log_geometric_mean, matmul, safe_divide, take
@@ -148,6 +149,7 @@ class Factors(NamedTuple):
     log_det: Array
 
 
+@jax.jit  # so that it is traced once
 def factorise(system: System, lams: Array) -> Factors:
     """Solve by QR, which keeps each row accurate whatever its weight (Cox and Higham 1998).
 
@@ -182,6 +184,7 @@ class Solution(NamedTuple):
     unknown_df: Array
     # The derivative of coef in each log lam, in columns.
     motion: Array
+    rates: Rates
 
 
 def solution(system: System, log_lam: Array, factors: Factors) -> Solution:
@@ -198,5 +201,17 @@ def solution(system: System, log_lam: Array, factors: Factors) -> Solution:
     log_det += (jnp.where(penalized_df > 1e-9, shortfall, 0) * penalized_df).sum()
     by_lam = penalties.reshape(log_lam.shape), penalized_df.reshape(log_lam.shape)
     summary = Summary(rss, penalties.sum(), df, sizes.n - df, log_det, by_lam)
-    motion = -matmul(root, matmul(each * unknowns[None, :], whitener).T)
-    return Solution(matmul(system.columns, unknowns), root, summary, unknown_df, motion)
+    pushes, covariance = matmul(each * unknowns[None, :], whitener), matmul(whitener, whitener.T)
+    shrinking = matmul(each, jnp.diagonal(covariance) - matmul(covariance**2, penalty))
+    rates = rates_of(pushes, shrinking, log_lam)
+    coef, motion = matmul(system.columns, unknowns), -matmul(root, pushes.T)
+    return Solution(coef, root, summary, unknown_df, motion, rates)
+
+
+def rates_of(pushes: Array, shrinking: Array, log_lam: Array) -> Rates:
+    """With C the covariance and P = sum(P[j]) the penalty, the rates in log lam[j].
+
+    They are 2 u' P C P[j] u and tr(P[j] (C - C P C)). `pushes` holds each P[j] u, whitened.
+    """
+    growth = 2 * matmul(pushes, pushes.sum(axis=0))
+    return Rates(growth.reshape(log_lam.shape), shrinking.reshape(log_lam.shape))

@@ -1,7 +1,10 @@
 """The contract of a solver: it turns a lam into the same few numbers."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -28,6 +31,21 @@ class Summary(NamedTuple):
     by_lam: tuple[Array, Array] | None = None
 
 
+class Rates(NamedTuple):
+    """How fast the residual sum grows, and df shrinks, with each log lam."""
+
+    growth: Array
+    shrinking: Array
+
+
+def by_differentiation(summary: Callable[[Array], Summary], at: Array) -> tuple[Summary, Rates]:
+    """The summary at one log lam, and its rates."""
+    value, rate = jax.jvp(summary, (at,), (jnp.ones_like(at),))
+    return value, Rates(
+        rate.rss, jnp.where(value.df < value.residual_df, -rate.df, rate.residual_df)
+    )
+
+
 class Sizes(NamedTuple):
     """What the criteria need to know of the data, whatever lam is."""
 
@@ -46,6 +64,8 @@ class Solver(Protocol):
     def sizes(self) -> Sizes: ...
 
     def summary(self, log_lam: Array) -> Summary: ...
+
+    def summary_and_rates(self, log_lam: Array) -> tuple[Summary, Rates]: ...
 
     def leave_one_out(self, log_lam: Array) -> Array:
         """The weighted sum of squared errors in predicting each observation from the others."""
@@ -66,4 +86,4 @@ class Profiler(Solver, Protocol):
         """How closely log lam is worth finding."""
 
     def on_grid(self) -> Profile:
-        """For REML, only `rss + penalty` and `log_det` need be right; otherwise, the rest."""
+        """Only what its criterion needs is right: for REML, `rss + penalty` and `log_det`."""

@@ -9,11 +9,11 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxspline.data.sample import Response
-from jaxspline.solvers.derivatives import nearby
+from jaxspline.solvers.derivatives import nearby, steady_factors
 from jaxspline.solvers.penalized import Factors, Solution, System, factorise, solution
 from jaxspline.solvers.spans import Folds, Spans
 from jaxspline.solvers.spectral import Decomposition
-from jaxspline.solvers.summary import Profile, Sizes, Summary
+from jaxspline.solvers.summary import Profile, Rates, Sizes, Summary, by_differentiation
 from jaxspline.solvers.triangle import Design, Moments, Triangle
 from jaxspline.support.arrays import only_if, variation, with_derivatives
 from jaxspline.support.float64 import EPSILON
@@ -63,8 +63,9 @@ class TermSolver(NamedTuple):
     system: System
     triangle: Triangle
     owners: Array
-    # The factors at the one lam that it is then good for.
+    # The factors at the one lam that it is then good for, and those for derivatives there.
     factors: Factors | None = None
+    steady: Factors | None = None
     rows: Rows | None = None
     change: Moments | None = None
     moved: Penalties | None = None
@@ -87,23 +88,32 @@ class TermSolver(NamedTuple):
 
     def at(self, log_lam: Array, modes: "Modes | None" = None) -> Self:
         """Factorised at this lam, from the modes if they are exact enough there."""
-        system, lams = self.system, self.system.lams(stop_gradient(log_lam))
+        system, log_lam = self.system, stop_gradient(log_lam)
+        lams = system.lams(log_lam)
         if modes is None:
-            return self._replace(factors=factorise(system, lams))
-        factors, exact = modes.decomposition.factors(system, lams)
-        return self._replace(factors=only_if(~exact, lambda: factorise(system, lams), factors))
+            factors = factorise(system, lams)
+        else:
+            factors, exact = modes.decomposition.factors(system, lams)
+            factors = only_if(~exact, lambda: factorise(system, lams), factors)
+        return self._replace(
+            factors=factors, steady=self.change and steady_factors(system, log_lam, factors)
+        )
 
     def solve(self, log_lam: Array) -> Solution:
-        factors = self.factors or self.at(log_lam).factors
-        assert factors
-        value = solution(self.system, stop_gradient(log_lam), factors)
+        if self.factors is None:
+            return self.at(log_lam).solve(log_lam)
+        value = solution(self.system, stop_gradient(log_lam), self.factors)
         if self.change is None:
             return value
         inputs = (self.system, self.triangle, self.change, self.moved, self.owners)
-        return with_derivatives(value, nearby, *inputs, log_lam, factors)
+        return with_derivatives(value, nearby, *inputs, log_lam, self.steady)
 
     def summary(self, log_lam: Array) -> Summary:
         return self.solve(log_lam).summary
+
+    def summary_and_rates(self, log_lam: Array) -> tuple[Summary, Rates]:
+        found = self.solve(log_lam)
+        return found.summary, found.rates
 
     def leave_one_out(self, log_lam: Array) -> Array:
         assert self.rows
@@ -131,6 +141,9 @@ class Modes(NamedTuple):
 
     def summary(self, log_lam: Array) -> Summary:
         return self.decomposition.spectrum.summary(log_lam)
+
+    def summary_and_rates(self, log_lam: Array) -> tuple[Summary, Rates]:
+        return by_differentiation(self.summary, log_lam)
 
     def leave_one_out(self, log_lam: Array) -> Array:
         assert self.rows

@@ -74,6 +74,8 @@ def migrate(record: Record) -> Record:
             fields |= fields.pop("pieces").fields
             frame = fields.pop("frame").fields
             fields |= {"centres": frame["anchor"], "scales": frame["scale"]}
+        case "fit" | "additive_fit":
+            fields["widening"] = None
         case "smoothing_band":
             del fields["log_balance"]  # it follows from the knots and the weights
         case "penalized_band":  # its basis was a copy of the curve's

@@ -40,6 +40,7 @@ from jaxspline.models.priors import CentredBasis, SmoothPrior
 from jaxspline.polynomial.curve import PiecewisePolynomial
 from jaxspline.polynomial.pieces import Pieces
 from jaxspline.polynomial.spans import Frame
+from jaxspline.selection.widening import Widening
 from jaxspline.storage.nodes import Record, map_records, unrounded
 from jaxspline.support.checks import one_of, whole_number
 from jaxspline.support.pytree import Pytree
@@ -147,7 +148,9 @@ def _fit(holder: type[Fit]) -> Kind:
         statistics = Statistics.of(sigma=sigma, gcv=gcv, reml=reml, weights=weights)
         return {"statistics": statistics, "family": one_of(family, "family", FAMILIES), **rest}
 
-    shown = _fields("family", "log_lam", "df", "sigma", "gcv", "reml", "weights", "selection")
+    shown = _fields(
+        "family", "log_lam", "df", "sigma", "gcv", "reml", "weights", "selection", "widening"
+    )
     own = _fields(curve="spline", n="count", status="code", band="posterior")
     return Kind(holder, shown | own | {"weight_unit": "weight_scale"}, restore)
 
@@ -194,6 +197,7 @@ KINDS = {
     "penalized_band": Kind(
         RefitPosterior, _fields("x", "weights", "log_lam", "penalty", "order"), _penalized_band
     ),
+    "widening": Kind(Widening, _fields("factor", "sites")),
     # Choices of knots and lam.
     "knot_scores": Kind(Selection, _fields("scores", n_interior="best")),
     "knot_choice": Kind(KnotChoice, _fields("basis", "share", n_interior="count")),

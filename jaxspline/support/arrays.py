@@ -23,9 +23,13 @@ matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
+@jax.custom_jvp
 def variation(value: Array) -> Array:
-    """Zero, with the derivatives of `value`."""
-    return value - stop_gradient(value)
+    """Zero, with the derivatives of `value`. The compiler sees that it need not find the value."""
+    return jnp.where(False, value, 0)
+
+
+variation.defjvp(lambda values, changes: (variation(*values), changes[0]))
 
 
 def with_value(exact: Array, differentiable: Array) -> Array:
@@ -106,6 +110,11 @@ def nan_unless(ok: Array, tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jnp.where(ok, leaf, jnp.nan), tree)
 
 
+def either(condition: Array, first: Tree, second: Tree) -> Tree:
+    """`jnp.where`, for each leaf."""
+    return jax.tree.map(partial(jnp.where, condition), first, second)
+
+
 def safe_divide(top: Array | float, bottom: Array) -> Array:
     """`top / bottom`, and zero where `bottom` is zero, in derivatives too."""
     nonzero = bottom != 0
@@ -147,7 +156,7 @@ def only_if(needed: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree
     otherwise = varying_like(otherwise, needed)
 
     def where_needed() -> Tree:
-        return jax.tree.map(partial(jnp.where, needed), compute(), otherwise)
+        return either(needed, compute(), otherwise)
 
     return lax.cond(_for_any_curve(needed), where_needed, lambda: otherwise)
 

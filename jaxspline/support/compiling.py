@@ -67,7 +67,8 @@ def _quick_options(brief: bool, small: bool) -> dict[str, int | bool | str]:
     if small:  # this pass makes three kernels of each sum, which only long ones repay
         options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
     if jax.__version_info__ < (0, 11):  # the older code generator takes half as long
-        options |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+        options["xla_cpu_use_fusion_emitters"] = False
+        options["xla_cpu_parallel_codegen_split_count"] = 1 if brief else 8
     users, on_cpu = os.environ.get("XLA_FLAGS", ""), jax.default_backend() == "cpu"
     return {name: value for name, value in options.items() if on_cpu and name not in users}
 

@@ -1,6 +1,5 @@
 """Sorting, which XLA does slowly on the CPU, by the fastest way that the input allows."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

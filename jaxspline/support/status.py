@@ -33,6 +33,8 @@ class Status(enum.IntEnum):
     KNOTS_FORBID_SHAPE = 21
     UNKNOWN_CATEGORY = 22
     SWINGS_TOO_WIDE = 23
+    BAD_DISPERSION = 24
+    BASIS_TOO_SMALL = 25
 
     @property
     def message(self) -> str:
@@ -110,6 +112,12 @@ _MESSAGES = {
     Status.SWINGS_TOO_WIDE: (
         "the curve swings so far between clusters of x that rounding swamps its values at the "
         "data. Use a penalty, fewer functions or float64."
+    ),
+    Status.BAD_DISPERSION: "dispersion must be positive and finite, or None to estimate it.",
+    Status.BASIS_TOO_SMALL: (
+        "the data have detail that the default basis is too small for, and it cannot grow under "
+        "jit or vmap, or past its limit. Give a basis with more knots, such as "
+        "js.BSplineBasis(js.quantile_knots(x, 200)), or for one column use js.smoothing_spline."
     ),
     Status.BAD_SLOPES: "slopes must be finite.",
     Status.BAD_LOSS: (

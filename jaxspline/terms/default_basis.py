@@ -22,7 +22,7 @@ from jaxspline.support.compiling import compiled
 from jaxspline.support.groups import map_in_groups
 from jaxspline.support.types import EitherArray, Numbers
 
-DEFAULT_KNOTS = 38
+DEFAULT_SPANS = 37
 # An x is a stray if it lies this many times as far beyond the outer deciles as they do apart.
 _STRAY = 10
 
@@ -34,9 +34,9 @@ class Placement(NamedTuple):
     even: bool = False
 
 
-def default_basis(origin: Origin, data: Data, penalty: Penalty) -> Basis:
+def default_basis(origin: Origin, data: Data, penalty: Penalty, spans: int) -> Basis:
     even = penalty.kind == "difference"  # differences measure roughness only on even knots
-    (knots,) = place_knots(data, [Placement(DEFAULT_KNOTS, even)])
+    (knots,) = place_knots(data, [Placement(spans + 1, even)])
     return bsplines_on(origin, knots, 3 if even else max(3, penalty.order))
 
 

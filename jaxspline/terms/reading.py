@@ -19,8 +19,8 @@ from jaxspline.data.tables import Table
 from jaxspline.support.arrays import out_of_reach
 from jaxspline.terms.default_basis import Placement, bsplines_on, place_knots
 
-# The knots of a default term, by the number of its columns: 20, 144 and 216 coefficients.
-DEFAULT_KNOTS = {1: 18, 2: 10, 3: 4}
+# The spans that a default term starts with, by its columns. They give 20, 144 and 216 coefficients.
+DEFAULT_SPANS = {1: 17, 2: 9, 3: 3}
 # Unless asked for, a factor of more than a few levels may have at most this many for each row.
 FEW_LEVELS, MOST_DISTINCT = 10, 0.75
 
@@ -75,12 +75,23 @@ class AskedTerms(NamedTuple):
                 columns[place] = factor.recoded(asked[place]._numbers_of(factor.levels, title))
         return self._replace(asked=asked), dataclasses.replace(observations, columns=tuple(columns))
 
+    def default_spans(self) -> tuple[int | None, ...]:
+        """For each column, those of its default basis, or None if it has another."""
+        widths = np.repeat(self.groups, self.groups).tolist()
+        pairs = zip(self.asked, widths, strict=True)
+        return tuple(DEFAULT_SPANS.get(width, 1) if item is None else None for item, width in pairs)
+
     def placed(
-        self, observations: Observations, dtype: np.dtype, penalty: Penalty, centring: Centring
+        self,
+        observations: Observations,
+        dtype: np.dtype,
+        penalty: Penalty,
+        centring: Centring,
+        spans: Sequence[int | None],
     ) -> tuple[AdditiveBasis, Data]:
         """The model's basis, with default knots among the rows in use, and the data against it."""
         origins, columns, placements = [], [], []
-        for place, width in enumerate(np.repeat(self.groups, self.groups).tolist()):
+        for place, count in enumerate(spans):
             item, placement = self.asked[place], None
             if isinstance(item, Basis):
                 if item._takes_penalty:
@@ -89,8 +100,7 @@ class AskedTerms(NamedTuple):
                 origin, x = item.origin, item._points(observations.columns[place], dtype, title)
             else:
                 origin, x = observations.own_origin(place, dtype)
-                smooth = Placement(DEFAULT_KNOTS.get(width, 2), penalty.kind == "difference")
-                placement = Placement(2, even=True) if item == "linear" else smooth
+                placement = Placement((count or 1) + 1, penalty.kind == "difference" or not count)
             origins.append(origin)
             columns.append(x)
             placements.append(placement)

@@ -12,7 +12,7 @@ from jaxspline.bases.spline import check_basis
 from jaxspline.data.arrays import ArrayLike
 from jaxspline.data.observations import Observations
 from jaxspline.fitters.batches import fit_curves
-from jaxspline.fitters.fit import Fit, Selection
+from jaxspline.fitters.fit import Fit, Selection, as_given
 from jaxspline.fitters.on_basis import OnBasis, centring_for, data_for
 from jaxspline.fitters.parts import fit_in_parts
 from jaxspline.fitters.term_model import LEAST_LENGTH, MAX_SIZE
@@ -96,9 +96,10 @@ def regression_spline(
     dtype = observations.precision(None if basis is None else basis.offsets)
     whole = isinstance(validation, tuple | list)  # a validation set is not cut into parts
     least = LEAST_LENGTH if key is None else None  # random folds depend on the length
-    return fit_in_parts(
+    found = fit_in_parts(
         fit, observations, Smoothness.read(0.0, None, dtype), basis, whole=whole, least=least
     )
+    return as_given(found, observations.length, observations.on_host)
 
 
 @compiled

@@ -6,14 +6,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.lax import stop_gradient
 
-from jaxspline.solvers.kalman.filters import LONG, Scales, filter_forward
+from jaxspline.solvers.kalman.filters import Scales, filter_forward
 from jaxspline.solvers.kalman.smoother import Smoother, log_determinant
 from jaxspline.solvers.spectral import Spectrum
-from jaxspline.solvers.summary import Profile, Sizes, Summary
+from jaxspline.solvers.summary import Profile, Rates, Sizes, Summary, by_differentiation
 from jaxspline.support import dense
-from jaxspline.support.arrays import epsilon, matmul, safe_divide, variation
+from jaxspline.support.arrays import epsilon, matmul, safe_divide
 from jaxspline.support.types import PyTree, Result
 
 # The smoother matrices that are added up to find the modes, and their widest spacing in log lam.
@@ -23,7 +22,7 @@ REFERENCES, WIDEST_SPACING = 10, 8.0
 def _grid(smoother: Smoother, criterion: str, margin: int = 0) -> Array:
     """Even in log lam, and `margin` steps wider at each end than the range that matters."""
     size = smoother.y.size
-    sparse = criterion == "reml" or size > 50_000  # REML's dips are broad
+    sparse = criterion in ("reml", "default") or size > 50_000  # REML's dips are broad
     lanes = 64 if size <= 100 else 24 if sparse else 64 if size <= 500 else 32
     lo, hi = smoother.log_roughest, smoother.log_flattest()
     extra = margin * (hi - lo) / (lanes - 2)
@@ -56,15 +55,6 @@ def _for_each_lam(
     return mapped
 
 
-def _by_differences(function: Callable[[Array], Summary], at: Array) -> Summary:
-    """Value and slope to nine digits from two calls, at half the cost of differentiating again."""
-    step = 1e-4
-    pair = lax.map(function, stop_gradient(at) + jnp.array([-step, step], at.dtype))
-    return Summary(
-        *(part.mean() + (part[1] - part[0]) / (2 * step) * variation(at) for part in pair[:5])
-    )
-
-
 class Filtering(NamedTuple):
     """By one pass for each lam, which stores nothing.
 
@@ -88,9 +78,20 @@ class Filtering(NamedTuple):
     def summary(self, log_lam: Array) -> Summary:
         if self.criterion == "reml":
             return self._from_one_pass(log_lam)
-        if self.criterion == "gcv" and self.smoother.y.size <= LONG:
-            return _by_differences(self._from_one_pass, log_lam)
         return self.smoother.summary(log_lam)
+
+    def summary_and_rates(self, log_lam: Array) -> tuple[Summary, Rates]:
+        """To nine digits from two passes, at half the cost of differentiating again."""
+        step = 1e-4
+
+        def one(smoother: Smoother, log_lam: Array) -> Summary:
+            return self._replace(smoother=smoother)._from_one_pass(log_lam)
+
+        pair = _for_each_lam(one)(self.smoother, log_lam + jnp.array([-step, step]))
+        rates = Rates(
+            (pair.rss[1] - pair.rss[0]) / (2 * step), (pair.df[0] - pair.df[1]) / (2 * step)
+        )
+        return jax.tree.map(jnp.mean, pair), rates
 
     def _from_one_pass(self, log_lam: Array) -> Summary:
         noise, diffusion = self.smoother.sites.scales(log_lam)
@@ -127,8 +128,14 @@ class Filtering(NamedTuple):
         near = across(1)
         rss, df = near + (near - across(3)) / 8  # Richardson's extrapolation
         rss, df = jnp.maximum(rss, jnp.maximum(near[0] / 2, 0)), df + self.sizes.null_dimension
-        unknown = jnp.full_like(df, jnp.nan)
-        return Profile(grid[1:-2] + step / 2, Summary(rss, unknown, df, self.sizes.n - df, unknown))
+        penalty = jnp.exp(_midway(jnp.log(cost + self.sizes.rounding))) - rss
+        summary = Summary(rss, penalty, df, self.sizes.n - df, _midway(log_det))
+        return Profile(grid[1:-2] + step / 2, summary)
+
+
+def _midway(values: Array) -> Array:
+    """The cubic through each four in a row, at their middle."""
+    return (9 * (values[1:-2] + values[2:-1]) - (values[:-3] + values[3:])) / 16
 
 
 class Modes(NamedTuple):
@@ -209,6 +216,9 @@ class Diagonal(NamedTuple):
 
     def summary(self, log_lam: Array) -> Summary:
         return self.spectrum.summary(log_lam)
+
+    def summary_and_rates(self, log_lam: Array) -> tuple[Summary, Rates]:
+        return by_differentiation(self.summary, log_lam)
 
     def leave_one_out(self, log_lam: Array) -> Array:
         return self.filtering.leave_one_out(log_lam)

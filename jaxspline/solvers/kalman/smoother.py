@@ -13,7 +13,7 @@ from jax.lax import stop_gradient
 from jaxspline.solvers.kalman import information
 from jaxspline.solvers.kalman.filters import Chain, Filtered, Scales, at_sites
 from jaxspline.solvers.kalman.information import Information, join, predict, update
-from jaxspline.solvers.summary import Sizes, Summary, noise_floor
+from jaxspline.solvers.summary import Rates, Sizes, Summary, by_differentiation, noise_floor
 from jaxspline.support.arrays import safe_divide, safe_sqrt, take
 from jaxspline.support.float64 import EPSILON
 from jaxspline.support.types import PyTree
@@ -175,6 +175,9 @@ class Smoother(NamedTuple):
 
     def summary(self, log_lam: Array) -> Summary:
         return self.solve(log_lam, None).summary
+
+    def summary_and_rates(self, log_lam: Array) -> tuple[Summary, Rates]:
+        return by_differentiation(self.summary, log_lam)
 
     def leave_one_out(self, log_lam: Array) -> Array:
         return self.solve(log_lam, None).leave_one_out
