@@ -87,13 +87,11 @@ def _unless_settled(
     places = np.flatnonzero(np.concatenate([own.ravel() for own in terms]))
 
     def embedded(small: Array, large: Array) -> Array:
-        for axis in range(rank, small.ndim):
-            if small.shape[axis] != large.shape[axis]:
-                room = jnp.zeros_like(
-                    small, shape=(*small.shape[:axis], large.shape[axis], *small.shape[axis + 1 :])
-                )
-                small = room.at[(slice(None),) * axis + (places,)].set(small)
-        return small
+        """Coefficients go to their places. The columns of a covariance's root may go anywhere."""
+        if small.shape == large.shape:
+            return small
+        index = (slice(None),) * rank + (places, *map(slice, small.shape[rank + 1 :]))
+        return jnp.zeros_like(large).at[index].set(small)
 
     def padded(small: Basis, large: Basis) -> Basis:
         widths = [(0, 0)] * rank + [(0, large.size - small.size)]

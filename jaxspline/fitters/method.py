@@ -117,9 +117,7 @@ class Method(Pytree):
             posed = posed._replace(status=first_fault(*faults))
         outcome, at_observations = self.finish(solver, posed, smoothness, log_lam)
         if smoothness.guarded:
-            outcome = outcome._replace(
-                widening=Widening.for_few_residuals(outcome.summary.residual_df)
-            )
+            outcome = outcome._replace(widening=Widening.of_default(outcome.summary, outcome.sizes))
         return outcome, at_observations
 
     def solve(self, sample: Sample, smoothness: Smoothness, fault: Array) -> Solved:

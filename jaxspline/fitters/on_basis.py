@@ -117,7 +117,12 @@ class OnBasis(TermModel):
     ) -> tuple[Solution, Array]:
         solution, converged = solver.solve(log_lam), jnp.asarray(True)
         if self.shape:
+            free = solution.covariance_root
             solution, converged = self._shaped(solver, posed, log_lam, solution)
+            # Which constraints bind is itself chance, so the default's covariance is midway
+            # between those with all of them and with none.
+            both = jnp.c_[solution.covariance_root, free] * 0.5**0.5
+            solution = solution._replace(covariance_root=both if smoothness.guarded else free)
         # No criterion chooses a curve that is swamped.
         swamped = smoothness.given and self._is_swamped(*stop_gradient((posed, solution)))
         return solution, first_fault(

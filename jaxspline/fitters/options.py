@@ -2,8 +2,9 @@
 
 from jaxspline.data.arrays import ArrayLike, precision, read, unrounded
 from jaxspline.likelihoods.families import FAMILIES
-from jaxspline.likelihoods.losses import Robust, Tilted
+from jaxspline.likelihoods.losses import Tilted
 from jaxspline.likelihoods.objective import Objective
+from jaxspline.likelihoods.robust import Robust
 from jaxspline.selection.criteria import CRITERIA
 from jaxspline.selection.smoothness import Smoothness
 from jaxspline.support.checks import one_of

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 from jax import Array
 
 from jaxspline.bases.basis import Basis
@@ -9,6 +10,7 @@ from jaxspline.data.arrays import ArrayLike
 from jaxspline.data.observations import Observations
 from jaxspline.fitters.baselines import Baselines
 from jaxspline.fitters.batches import fit_curves
+from jaxspline.fitters.crossing import uncrossed
 from jaxspline.fitters.fit import Fit, as_given
 from jaxspline.fitters.growth import MOST_FUNCTIONS, Spans, examined, grown
 from jaxspline.fitters.on_basis import (
@@ -22,6 +24,7 @@ from jaxspline.fitters.parts import fit_in_parts
 from jaxspline.fitters.term_model import LEAST_LENGTH
 from jaxspline.likelihoods.exposure import per_exposure
 from jaxspline.likelihoods.losses import Asymmetric, Tilted
+from jaxspline.likelihoods.quantile import Quantile
 from jaxspline.selection.smoothness import Smoothness
 from jaxspline.solvers import shapes
 from jaxspline.support.checks import one_of
@@ -116,7 +119,10 @@ def penalized_spline(
         return fit_in_parts(own, observations, smoothness, basis, objective, least=LEAST_LENGTH)
 
     most = shapes.MAX_SIZE if shape else MOST_FUNCTIONS
-    found = grown(fit_on, (DEFAULT_SPANS,), smoothness.joint, most)
+    levels = isinstance(objective, Quantile) and bool(objective.batch_shape)
+    found = grown(fit_on, (DEFAULT_SPANS,), smoothness.joint or levels, most)
+    rows = np.broadcast_shapes(observations.batch_shape, () if basis is None else basis.batch_shape)
+    found = uncrossed(found, objective, smoothness, rows, shape)
     return as_given(found, observations.length, observations.on_host)
 
 

@@ -11,6 +11,7 @@ from jaxspline.data.observations import Centring, Observations
 from jaxspline.data.origin import Origin
 from jaxspline.data.sample import Data, Sample, clean
 from jaxspline.fitters.batches import fit_curves
+from jaxspline.fitters.crossing import uncrossed
 from jaxspline.fitters.fit import Fit, as_given
 from jaxspline.fitters.method import Method, Posed, Solved, no_drift
 from jaxspline.fitters.options import read_objective
@@ -77,6 +78,7 @@ def smoothing_spline(
         return fit_curves(method, data, smoothness, objective)
 
     found = fit_in_parts(fit, observations, smoothness, None, objective)
+    found = uncrossed(found, objective, smoothness, observations.batch_shape)
     return as_given(found, observations.length, observations.on_host)
 
 

@@ -56,7 +56,7 @@ def average(ground: Ground, room: int, most_knots: Array) -> Average:
     ground = ground.with_noise((smooth.rss / jnp.maximum(ground.n - smooth.df, 1)).min())
     visits, goal = explore(ground, room, most_knots)
     sets = _best_distinct(visits, goal)
-    free = sets.estimate._replace(df=sets.estimate.df + sets.n_interior.astype(even.dtype))
+    free = jax.vmap(Estimate.with_knots)(sets.estimate, sets.n_interior.astype(even.dtype))
 
     of_smooth, of_sets = _weigh(smooth, sets, goal, ground)
     knots = jnp.sort(jnp.concatenate([even, sets.knots.ravel()]))

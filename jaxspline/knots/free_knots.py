@@ -78,8 +78,7 @@ def free_knot_spline(
     aims at the least error against the true function, by averaging the best knot sets of any size
     with adaptive smoothers; `fit.selection` then holds the best set.
 
-    The search is deterministic. `df` counts each knot as a parameter, but standard errors take
-    the knots as given.
+    The search is deterministic. `df` and the standard errors count each knot as a parameter.
 
     Args:
         x, y, weights: as in `penalized_spline`.
@@ -210,9 +209,8 @@ def _least_squares(sample: Sample, basis: Basis, for_knots: Array | int) -> Fit:
     spikes = (plain > 1.5 * tamed).astype(jnp.int32)
     log_lam, (coef, root, summary, *_) = jax.tree.map(lambda leaf: leaf[spikes], both)
     root, limit = CoefficientPosterior.of(root, solver, log_lam, sample.precision)
-    return _assemble(
-        basis, Estimate(coef, root, summary.df + for_knots, summary.rss), sample, limit
-    )
+    estimate = Estimate(coef, root, summary.df, summary.rss).with_knots(for_knots)
+    return _assemble(basis, estimate, sample, limit)
 
 
 def _model(precision: str, basis: Basis) -> OnBasis:

@@ -143,10 +143,9 @@ class Family(Objective):
         free = last.sizes.null_dimension * jnp.log(units.weight_scale / (2 * math.pi * dispersion))
         # This is the extended quasi-likelihood of Nelder and Pregibon (1987).
         misfit = (deviance + penalty) / dispersion + cases.n * jnp.log(dispersion)
-        if widening := plain.widening:  # only for the part that was estimated
-            plain = plain._replace(
-                widening=Widening(1 + (widening.factor - 1) * (1 - noise.least / dispersion))
-            )
+        if plain.widening:  # the noise is in doubt only as far as it was estimated
+            estimated = 1 - noise.least / dispersion
+            plain = plain._replace(widening=Widening.of_default(summary, last.sizes, estimated))
         return plain._replace(
             sigma=jnp.sqrt(dispersion),
             gcv=safe_divide(cases.n * deviance, (cases.n - summary.df) ** 2),

@@ -18,7 +18,7 @@ from jaxspline.likelihoods.fixed_point import FixedPoint, Iteration, Tolerance, 
 from jaxspline.likelihoods.objective import Cases, Iterate, Memory, Objective, Regression
 from jaxspline.selection.outcome import Outcome, Scores
 from jaxspline.selection.smoothness import Smoothness
-from jaxspline.support.arrays import nan_unless, stop_gradient_unless
+from jaxspline.support.arrays import either, nan_unless, stop_gradient_unless
 from jaxspline.support.status import Status, first_fault
 
 # From this step on lam stays as it is, in case it is jumping between two minima.
@@ -64,9 +64,11 @@ def irls(
     point, df = stop_gradient((last.point, outcome.summary.df))
     if exact := objective.exact_stage(stop_gradient(cases), point, df):
         chosen = Smoothness("log_lam", outcome.log_lam)
-        inputs = inputs._replace(objective=exact[0], smoothness=chosen)
-        _, finished, (final, _) = _iterate(inputs, point, stop_gradient(exact[1]))
-        outcome, converged = outcome._replace(curve=final.curve), converged & finished
+        inputs = inputs._replace(objective=exact.objective, smoothness=chosen)
+        _, finished, (final, _) = _iterate(inputs, point, stop_gradient(exact.memory))
+        kept = exact.needless & smoothness.guarded
+        outcome = outcome._replace(curve=either(kept, outcome.curve, final.curve))
+        converged &= finished | kept
 
     # The data are known to be sound, so a step that finds fault with them had wild weights.
     found = outcome.status

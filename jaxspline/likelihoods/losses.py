@@ -1,4 +1,4 @@
-"""Losses that are least squares with weights set by the residuals."""
+"""Losses that charge points above and below the curve differently."""
 
 from typing import ClassVar
 
@@ -8,7 +8,6 @@ from jax import Array
 
 from jaxspline.data.arrays import ArrayLike, Host, read
 from jaxspline.data.observations import Centring
-from jaxspline.data.sample import Sample
 from jaxspline.likelihoods.objective import (
     Cases,
     Iterate,
@@ -17,53 +16,9 @@ from jaxspline.likelihoods.objective import (
     Regression,
     WorkingData,
 )
-from jaxspline.likelihoods.spread import closeness, measure, rescale
-from jaxspline.selection.criteria import CRITERIA
 from jaxspline.selection.outcome import Outcome, Scores
 from jaxspline.support.batching import Shape
 from jaxspline.support.status import Status, first_fault
-
-# In standard deviations: 95% efficient on normal noise. The weights then keep this much of the
-# noise's variance.
-CUTOFF, KEPT_VARIANCE = 4.685, 0.828
-
-
-class Robust(Objective):
-    """Tukey's biweight, which gives no weight at all to a point far enough away."""
-
-    rules: ClassVar[tuple[str, ...]] = ("df", "default", *CRITERIA)
-
-    @property
-    def name(self) -> str:
-        return 'loss="robust"'
-
-    def prepare(self, sample: Sample, cases: Cases) -> tuple[Objective, Cases]:
-        return self, cases._replace(spread=measure(sample.x, cases, self._factors(cases)))
-
-    def start(self, cases: Cases, lams: Shape) -> tuple[Iterate, Memory]:
-        return cases.spread.first_iterate(), None
-
-    def _factors(self, cases: Cases) -> Array:
-        share = cases.weights * (cases.n / cases.weights.sum())
-        return jnp.sqrt(jnp.where(cases.present, share, 1))
-
-    def _residuals(self, cases: Cases, fitted: Array) -> Array:
-        return (cases.y - fitted) * self._factors(cases)
-
-    def working(self, cases: Cases, point: Iterate, memory: Memory) -> WorkingData:
-        trust = closeness(self._residuals(cases, point.fitted), CUTOFF * point.scale) ** 2
-        return WorkingData(cases.y, cases.weights * trust)
-
-    def update(
-        self, cases: Cases, point: Iterate, memory: None, found: Regression
-    ) -> tuple[Iterate, Memory, Array]:
-        scale, change = rescale(cases, point, found, self._residuals(cases, found.fitted))
-        return Iterate(found.fitted, scale), None, change
-
-    def scores(
-        self, cases: Cases, point: Iterate, memory: Memory, last: Outcome, plain: Scores
-    ) -> Scores:
-        return plain._replace(sigma=plain.sigma / KEPT_VARIANCE**0.5)
 
 
 class Tilted(Objective):

@@ -67,6 +67,15 @@ class Regression(NamedTuple):
     drift: Callable[[Array], Array]
 
 
+class ExactStage(NamedTuple):
+    """An objective that is to finish the curve at the lam found, and its first memory."""
+
+    objective: "Objective"
+    memory: Memory
+    # Whether the default does better to keep the curve that it has.
+    needless: Array
+
+
 class Objective(Pytree):
     """A loss or a likelihood, as the IRLS loop sees it."""
 
@@ -122,8 +131,6 @@ class Objective(Pytree):
         """Those of the working data, which have mean zero where the curve is right."""
         return y - fitted
 
-    def exact_stage(
-        self, cases: Cases, point: Iterate, df: Array
-    ) -> tuple["Objective", Memory] | None:
-        """An objective that is to finish the curve at the lam found, and its first memory."""
+    def exact_stage(self, cases: Cases, point: Iterate, df: Array) -> ExactStage | None:
+        """The second stage, if there is one."""
         return None

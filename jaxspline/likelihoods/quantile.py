@@ -16,15 +16,19 @@ from jaxspline.data.sample import Sample
 from jaxspline.likelihoods.losses import Tilted
 from jaxspline.likelihoods.objective import (
     Cases,
+    ExactStage,
     Iterate,
     Memory,
     Objective,
     Regression,
     WorkingData,
 )
-from jaxspline.likelihoods.spread import closeness, measure, rescale
+from jaxspline.likelihoods.spread import Extent, closeness, local_spread, width
+from jaxspline.likelihoods.windows import Series, windows
 from jaxspline.selection.criteria import Noise
 from jaxspline.selection.outcome import Outcome, Scores
+from jaxspline.selection.widening import Widening
+from jaxspline.support.arrays import safe_divide, take
 from jaxspline.support.batching import Shape
 from jaxspline.support.float64 import EPSILON
 
@@ -32,6 +36,59 @@ from jaxspline.support.float64 import EPSILON
 ROUNDING = 0.6
 # A residual of this many times the scale has next to no say in lam.
 CUTOFF = 12
+# The share of outliers that the scale withstands, and the cut-off that then makes it the standard
+# deviation of normal noise.
+BREAKDOWN, SCALE_CUTOFF = 0.35, 2.251
+# The least scale, over the local spread and over the step to which y was rounded.
+LEAST_SCALE, TIE_SCALE = 0.3, 1.6
+# The typical unevenness is a mean of this negative power.
+POWER = 4
+# The places at which a band's width is set.
+SITES = 33
+
+
+class _Survey(NamedTuple):
+    """What is measured of the data before any fit. Each row's values come first."""
+
+    # A running median.
+    curve: Array
+    # Of the noise, and of the user's weights.
+    local: Array
+    weights: Array
+    extent: Extent
+    # Rows at even steps in the order of x, and their x.
+    marks: Array
+    sites: Array
+
+    @staticmethod
+    def of(series: Series, weights: Array) -> "_Survey":
+        extent, weights = Extent.of(series.y), take(weights, series.order)
+        # Averaged, so that an outlier which is its own window's median still stands out.
+        curve = stop_gradient(jnp.nanmean(windows(series.running_median(15), 5), axis=-1))
+        # Weights that vary from point to point add variance, as if they were all heavier.
+        logs = jnp.log(jnp.where(series.present, weights, 1))
+        trend = jnp.exp(series.running_mean(logs, width(series) / 4))
+        first, second = series.running_sums(
+            jnp.stack([weights / trend, (weights / trend) ** 2]), width(series)
+        )
+        rows = curve, local_spread(series, extent), trend * safe_divide(second, first)
+        ranks = jnp.round(jnp.linspace(0, 1, SITES) * jnp.maximum(series.n - 1, 0)).astype(
+            jnp.int32
+        )
+        restored = (series.restored(jnp.where(series.present, own, 1)) for own in rows)
+        return _Survey(
+            next(restored),
+            next(restored),
+            next(restored),
+            extent,
+            take(series.order, ranks),
+            take(series.x, ranks),
+        )
+
+
+def _mean(cases: Cases, values: Array) -> Array:
+    """Without the weights."""
+    return jnp.where(cases.present, values, 0).sum() / cases.n
 
 
 def _within(residual: Array, limit: Array) -> Array:
@@ -64,32 +121,62 @@ class Quantile(Tilted):
     def prepare(self, sample: Sample, cases: Cases) -> tuple[Objective, Cases]:
         # If y is constant so are all its quantiles, and there is no scale to measure error by.
         varies = cases.largest(cases.y - cases.y[cases.present.argmax()]) > 0
-        measured = cases._replace(spread=measure(sample.x, cases, jnp.ones_like(cases.y)))
+        measured = cases._replace(spread=_Survey.of(Series.of(sample.x, cases), cases.weights))
         return self._replace(level=jnp.where(varies, self.level, 0.5)), measured
 
     def start(self, cases: Cases, lams: Shape) -> tuple[Iterate, Memory]:
-        return cases.spread.first_iterate(), None
+        """With a wide scale, so that sharp features are fitted before it shrinks."""
+        return Iterate(cases.spread.curve, jnp.full_like(cases.n, 4)), None
+
+    def _scales(self, cases: Cases, point: Iterate) -> Array:
+        """The residuals' scale about each point. The iterate's is a factor on the local spread."""
+        extent, scales = cases.spread.extent, point.scale * cases.spread.local
+        return jnp.hypot(scales, extent.negligible + TIE_SCALE * extent.resolution)
 
     def _rounded(self, cases: Cases, point: Iterate) -> tuple[Array, Array, Array]:
         """The loss's slope, the curvature of a parabola above it, and the share that is its own."""
-        width = ROUNDING * jnp.sqrt(self.level * (1 - self.level)) * point.scale
-        residual = _within(cases.y - point.fitted, CUTOFF * point.scale) / width
+        scales = self._scales(cases, point)
+        width = ROUNDING * jnp.sqrt(self.level * (1 - self.level)) * scales
+        residual = _within(cases.y - point.fitted, CUTOFF * scales) / width
         cosine = 1 / jnp.sqrt(1 + residual**2)
         slope = self.level - 0.5 + residual * cosine / 2
-        return slope, cosine / (2 * width), cases.mean(cosine**3) / cases.mean(cosine)
+        return slope, cosine / (2 * width), _mean(cases, cosine**3) / _mean(cases, cosine)
+
+    def _is_coarse(self, cases: Cases, point: Iterate) -> Array:
+        """Whether y is rounded to steps that are larger than about its noise."""
+        return cases.spread.extent.resolution > 0.7 * _mean(cases, point.scale * cases.spread.local)
+
+    def _unevenness(self, cases: Cases, point: Iterate) -> tuple[Array, Array]:
+        """Each point's spread times its weight, over a typical one; and that typical one.
+
+        Where the first is large, the exact curve is less smooth than this stage's. That costs less
+        than the reverse, so the typical one is among the least.
+        """
+        logs = jnp.log(self._scales(cases, point) * cases.spread.weights)
+        centre = _mean(cases, logs)
+        typical = (
+            centre
+            - jnp.log(_mean(cases, jnp.exp(POWER * jnp.where(cases.present, centre - logs, 0))))
+            / POWER
+        )
+        return jnp.exp(logs - typical), jnp.exp(typical)
 
     def working(self, cases: Cases, point: Iterate, memory: Memory) -> WorkingData:
-        """On average the weights are the density of the noise at the quantile."""
-        slope, curvature, share = self._rounded(cases, point)
-        density = share * curvature
-        variance = self.level * (1 - self.level) * cases.mean(cases.weights) / cases.mean(density)
+        """The weights are those at which the working data have one variance, as criteria assume.
+
+        On average they are the user's, times the density of the noise, over the unevenness.
+        """
+        (slope, curvature, share), scales = self._rounded(cases, point), self._scales(cases, point)
+        density, (uneven, typical) = share * curvature, self._unevenness(cases, point)
+        chance = self.level * (1 - self.level)
+        # A corner as wide as the steps of y leaves the slope less variance, and rounding adds some.
+        coarse = _mean(cases, slope**2 + (curvature * cases.spread.extent.resolution) ** 2 / 12)
+        variance = jnp.where(self._is_coarse(cases, point), jnp.minimum(coarse, chance), chance)
+        noise = Noise(variance * typical / _mean(cases, density * scales), jnp.asarray(False))
         # A far point near an end would draw the curve out, and that roughness would spoil lam.
-        trust = 1e-3 + closeness(cases.y - point.fitted, CUTOFF * point.scale) ** 2
-        weights = cases.weights * density * trust
+        trust = 1e-3 + closeness(cases.y - point.fitted, CUTOFF * scales) ** 2
         return WorkingData(
-            point.fitted + slope / density,
-            weights,
-            Noise(variance, jnp.asarray(False), jnp.ones(())),
+            point.fitted + slope / density, cases.weights * density * trust / uneven, noise
         )
 
     def update(
@@ -98,34 +185,50 @@ class Quantile(Tilted):
         # Less than twice the step that the parabolas allow is sure to go downhill.
         gain = stop_gradient(jnp.minimum(1.8 * self._rounded(cases, point)[2], 1))
         fitted = point.fitted + gain * (found.fitted - point.fitted)
-        found = found._replace(fitted=fitted)
-        scale, change = rescale(cases, point, found, cases.y - fitted)
-        return Iterate(fitted, scale), None, change
+        # A step towards the M-estimate of scale.
+        shrinkage = jnp.sqrt(jnp.maximum(cases.n - found.df, 1) / cases.n)
+        cutoff = SCALE_CUTOFF * shrinkage * point.scale * cases.spread.local
+        ratio = _mean(cases, 1 - closeness(cases.y - fitted, cutoff) ** 3) / BREAKDOWN
+        scale = jnp.maximum(point.scale * jnp.maximum(ratio, 0.5), LEAST_SCALE)
+        change = abs(fitted - point.fitted) + abs(scale - point.scale) * cases.spread.local
+        size = cases.spread.extent.size + self._scales(cases, point)
+        return Iterate(fitted, scale), None, cases.largest(change / size)
 
     def scores(
         self, cases: Cases, point: Iterate, memory: Memory, last: Outcome, plain: Scores
     ) -> Scores:
-        """As for a least-squares fit that is as precise."""
-        _, weights, known = self.working(cases, point, memory)
-        assert known
-        sigma = jnp.sqrt(known.least)
+        """As for a least-squares fit that is as precise, with a band that follows the noise."""
+        (_, weights, noise), survey = self.working(cases, point, memory), cases.spread
+        assert noise
         density, undefined = weights.sum() / cases.weights.sum(), jnp.full_like(cases.n, jnp.nan)
-        noise, weight_scale = sigma / jnp.sqrt(density), plain.weight_scale / density
-        return Scores(noise, undefined, undefined, weight_scale, weights / density, plain.widening)
+        # A quarter of a cubic smoother's posterior variance stands for bias. The rest grows with
+        # the fourth root of 1 / lam (Silverman 1984).
+        uneven = take(self._unevenness(cases, point)[0], survey.marks)
+        factor = jnp.sqrt(0.75 * uneven**0.25 + 0.25 / jnp.minimum(uneven, 1))
+        factor *= plain.widening.factor if plain.widening else 1
+        sigma, weight_scale = jnp.sqrt(noise.least / density), plain.weight_scale / density
+        return Scores(
+            sigma,
+            undefined,
+            undefined,
+            weight_scale,
+            weights / density,
+            Widening(factor, survey.sites),
+        )
 
     def residuals(self, y: Array, fitted: Array, sigma: Array) -> Array:
         return sigma * (self.level - 0.5 + jnp.tanh((y - fitted) / sigma) / 2)
 
-    def exact_stage(self, cases: Cases, point: Iterate, df: Array) -> tuple[Objective, Memory]:
+    def exact_stage(self, cases: Cases, point: Iterate, df: Array) -> ExactStage:
         level = stop_gradient(self.level)
-        unit = point.scale + cases.spread.size / 100
+        unit = self._scales(cases, point) + cases.spread.extent.size / 100
         y = jnp.clip((cases.y - point.fitted) / unit, -1e6, 1e6)
         barrier = 0.4 * level * (1 - level)
         larger = barrier + (abs(y) + jnp.sqrt(y**2 + 4 * barrier**2)) / 2
         smaller = barrier / (1 - barrier / larger)
         parts = jnp.where(y[None] > 0, jnp.stack([larger, smaller]), jnp.stack([smaller, larger]))
         memory = Interior(parts, barrier / parts, barrier, unit, point.fitted, cases.n / df, 0 * df)
-        return ExactQuantile(self.level), memory
+        return ExactStage(ExactQuantile(self.level), memory, self._is_coarse(cases, point))
 
 
 class Interior(NamedTuple):

@@ -24,7 +24,7 @@ from jaxspline.support.pytree import Pytree, static
 CRITERIA = ("reml", "gcv", "loocv")
 # These were set on the first half of benchmarks/quality. The default's pull away from
 # interpolation, in degrees of freedom, for REML and for GCV.
-REML_GUARD, GCV_GUARD = 1.5, 0.3
+REML_GUARD, GCV_GUARD = 0.7, 0.3
 # The gain in n log(GCV) that is clearly more than chance.
 CLEAR_GAIN = 9.0
 
@@ -35,8 +35,8 @@ class Noise(NamedTuple):
     least: Array
     # Whether it may be greater, and is then estimated.
     free: Array
-    # For each lam, a factor on the variance that holds only near the present lam.
-    correction: Array
+    # For each lam, Laplace REML's factor on the variance, which holds only near the present lam.
+    correction: Array | None = None
 
     def variance(self, estimate: Array) -> Array:
         return jnp.where(self.free & (estimate > self.least), estimate, self.least)
@@ -55,6 +55,14 @@ class Criterion(Pytree):
 
     def decided(self, predictive: Array | bool) -> Self:
         return self._replace(predictive=predictive)
+
+    @property
+    def is_laplace(self) -> bool:
+        return self.noise is not None and self.noise.correction is not None
+
+    @property
+    def correction(self) -> Array | float:
+        return 1.0 if self.noise is None or self.noise.correction is None else self.noise.correction
 
     def _variance(self, estimate: Array) -> Array:
         return self.noise.variance(estimate) if self.noise else estimate
@@ -116,7 +124,7 @@ class Criterion(Pytree):
     def _reml_pulls(self, summary: Summary, sizes: Sizes) -> list[Array]:
         penalty, penalized = summary.by_lam or (summary.penalty, summary.df - sizes.null_dimension)
         variance = self._variance(_objective(summary, sizes) / _contrasts(sizes))
-        return [penalty / variance, penalized * self.noise.correction if self.noise else penalized]
+        return [penalty / variance, penalized * self.correction]
 
     def slope(self, pulls: list[Array]) -> Array:
         """Rises through zero at the score's minimum, which is too flat to find exactly by value.
@@ -131,7 +139,10 @@ class Criterion(Pytree):
             return (logs[0] - logs[1]) - (logs[2] - logs[3])
         several = pulls[0].ndim > 0
         if self.name == "default":
-            smoother = not several and pulls[2] * pulls[1] < pulls[0] * pulls[3]
+            # In a family GCV heeds the heavy rows, and would smooth the rest of the curve too much.
+            smoother = (
+                not (several or self.is_laplace) and pulls[2] * pulls[1] < pulls[0] * pulls[3]
+            )
             pulls = [jnp.where(self.predictive | smoother, pulls[i + 2], pulls[i]) for i in (0, 1)]
         # Among several lam, one at an end of its range may have no ratio.
         return pulls[0] - pulls[1] if several else jnp.log(pulls[0] / pulls[1])

@@ -93,7 +93,7 @@ def _cell(knots: Array, x: Array, parts: int) -> Array:
 def _scores(levels: list[Array]) -> Array:
     """For each level: A, the noise in its cells' means, A's scatter, and the cells with data."""
     weight, total, square = jnp.concatenate(levels).T
-    level = np.repeat(np.arange(len(levels), dtype=np.int8), [len(own) for own in levels])
+    level = np.repeat(np.arange(len(levels), dtype=np.int32), [len(own) for own in levels])
     inverse = safe_divide(1.0, weight)
     mean, noise = total * jnp.sqrt(inverse), square * inverse
     # A cell's neighbour is the last before it that has data.
@@ -106,6 +106,9 @@ def _scores(levels: list[Array]) -> Array:
     variance = noise * (jnp.where(abs(within) > 1e-9 * noise, 2 * noise, 0) + other_noise)
     terms = jnp.stack([within + mean * other_mean, noise, variance, (weight > 0).astype(float)])
     sums = matmul(
-        terms, (jnp.asarray(level)[:, None] == np.arange(len(levels))[None, :]).astype(float)
+        terms,
+        (jnp.asarray(level)[:, None] == np.arange(len(levels), dtype=np.int32)[None, :]).astype(
+            float
+        ),
     )
     return sums.at[2].power(0.5)

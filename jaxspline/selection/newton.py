@@ -131,8 +131,8 @@ def _local(
             step
         )
         excess = jnp.zeros_like(step)
-        if criterion.noise:
-            excess += jnp.where(predictive, 0, criterion.noise.correction - 1)
+        if criterion.is_laplace:
+            excess += jnp.where(predictive, 0, criterion.correction - 1)
         if criterion.name == "default":
             push = jnp.where(predictive, GCV_GUARD, REML_GUARD) * guard(found[3], sizes)
             excess += safe_divide(push, found[3] - sizes.null_dimension)

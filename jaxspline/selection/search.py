@@ -49,7 +49,10 @@ def minimise(
 ) -> Choice:
     """The best log lam, which is inf past the grid's end."""
     if criterion.name == "default":
-        start, predictive = _arbitrate(grid, scores)
+        (of_reml, of_gcv), predictive = _arbitrate(grid, scores)
+        start = jnp.where(
+            predictive | (not criterion.is_laplace and of_gcv > of_reml), of_gcv, of_reml
+        )
         criterion = criterion.decided(predictive)
     else:
         start, curvature = _deepest_dip(grid, scores)
@@ -72,7 +75,7 @@ def minimise(
 
 
 def _arbitrate(grid: Array, scores: Array) -> tuple[Array, Array]:
-    """The default's start, and whether GCV's choice is rougher and predicts clearly better."""
+    """The choices of REML and GCV, and whether the second is rougher and clearly better."""
     places = jax.vmap(_deepest_dip, (None, 0))(grid, scores[:2])[0]
     # Both rows at both places, by the parabola through the nearest three points.
     steps = (places - grid[0]) / (grid[1] - grid[0])
@@ -84,7 +87,7 @@ def _arbitrate(grid: Array, scores: Array) -> tuple[Array, Array]:
     weights = jnp.where(apart == 0, 1 - t**2, t * (t + apart) / 2)
     gcv, clear = jnp.where(abs(apart[None]) < 2, weights[None] * scores[1:, None], 0).sum(axis=2)
     predictive = (places[1] < places[0]) & (gcv[0] - gcv[1] > clear[1])
-    return jnp.where(predictive, places[1], places.max()), predictive
+    return places, predictive
 
 
 def _deepest_dip(grid: Array, scores: Array) -> tuple[Array, Array]:

@@ -77,7 +77,7 @@ class Smoothness(Pytree):
     @property
     def needs_drift(self) -> bool:
         """Whether this IRLS step may choose lam by Laplace REML."""
-        return self.noise is not None and self.rule != "df"
+        return self.noise is not None and self.noise.correction is not None and self.by_data
 
     def times(self, log_factor: float) -> "Smoothness":
         if not (self.given and log_factor):

@@ -1,0 +1,1 @@
+"""A seeded study of the defaults' error and coverage, beside mgcv."""
