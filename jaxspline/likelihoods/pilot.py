@@ -6,7 +6,6 @@ those points that lie near it. That also leaves out tall peaks, which are then t
 outliers by their shape: a peak rises gradually, and a run begins and ends with a jump.
 """
 
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jax import Array, lax
 from jax.lax import stop_gradient
 
 from jaxspline.likelihoods.spread import Extent, closeness
-from jaxspline.likelihoods.windows import Series, quantile
+from jaxspline.likelihoods.windows import Series, quantile, windows
 from jaxspline.support.arrays import nan_unless, safe_divide, take
 
 PASSES, NARROWEST = 24, 9
@@ -50,8 +49,8 @@ def pilot(series: Series, extent: Extent, factors: Array) -> Pilot:
     def improve(state: tuple[Array, Array], share: Array) -> tuple[tuple[Array, Array], None]:
         curve, scale = state
         residual = y - curve
-        trust = (closeness(factors * residual, CUTOFF * scale) * factors) ** 2
         width = (2 * series.n) ** (1 - share) * NARROWEST**share
+        trust = (closeness(factors * residual, CUTOFF * scale) * factors) ** 2
         pull, weight = series.running_sums(jnp.stack([trust * residual, trust]), width)
         curve += safe_divide(pull, jnp.maximum(weight, 0) + factors**2)
         far = 1 - closeness(factors * (y - curve), SCALE_CUTOFF * scale) ** 3
@@ -61,40 +60,46 @@ def pilot(series: Series, extent: Extent, factors: Array) -> Pilot:
     start = jnp.full_like(y, extent.median), 1.5 * extent.size + least
     track, scale = lax.scan(improve, start, jnp.linspace(0, 1, PASSES))[0]
     misses, kinks = abs(factors * (y - track)), factors * jnp.nan_to_num(series.kinks())
-    signal, run = _stretches(*stop_gradient((misses / scale, kinks / scale)), series)
-    curve = jnp.where(signal, jnp.nan_to_num(series.running_median(5)), track)
+    median = series.running_median(5)
+    despiked = factors * (median - track)
+    signal, run = _stretches(
+        *stop_gradient((misses / scale, kinks / scale, despiked / scale)), series
+    )
+    curve = jnp.where(signal, jnp.nan_to_num(median), track)
     trust = jnp.where(present, closeness(misses, FAR * scale) ** 2, 0)
     scale = jnp.sqrt(safe_divide((trust * misses**2).sum(), trust.sum()) / FAR_VARIANCE)
     least += _noisier_stretches(
         nan_unless(~(run | signal)[None], jnp.stack([misses, kinks])), series
     )
     bend = abs(curve - series.running_mean(curve, jnp.asarray(2.0 * NARROWEST)))
-    slack = series.running_mean(bend + abs(curve - track), jnp.asarray(1.0 * NARROWEST))
+    slack = series.running_mean(0.3 * bend + abs(curve - track), jnp.asarray(1.0 * NARROWEST))
     return Pilot(*stop_gradient((curve, 2 * factors * slack, scale)), least)
 
 
-def _stretches(misses: Array, kinks: Array, series: Series) -> tuple[Array, Array]:
+def _stretches(misses: Array, kinks: Array, despiked: Array, series: Series) -> tuple[Array, Array]:
     """Of the points in long stretches that the track has missed, which are signal and which not.
 
-    The misses and the kinks are in units of the scale.
+    All are in units of the scale. `despiked` are the signed misses of a short running median.
     """
     far = series.present & (misses > FAR)
     place = jnp.arange(far.size, dtype=jnp.int32)
     first = jnp.minimum(lax.cummax(jnp.where(far, 0, place + 1)), place)
     last = jnp.maximum(lax.cummin(jnp.where(far, far.size - 1, place - 1), reverse=True), place)
-    length, logs = (last - first + 1).astype(float), jnp.log(jnp.where(far, misses, 1))
-    terms = jnp.stack(
-        [logs, jnp.minimum(safe_divide(jnp.maximum(kinks - 2, 0), misses), 1)], axis=1
-    )
-    sums = jnp.pad(jnp.cumsum(terms, axis=0), ((1, 0), (0, 0)))
-    height, roughness = ((take(sums, last + 1) - take(sums, first)) / length[:, None]).T
-    # By two points, since one beside a run may be far by chance.
-    starts = jnp.maximum(take(logs, first), take(logs, jnp.minimum(first + 1, last)))
-    ends = jnp.maximum(take(logs, last), take(logs, jnp.maximum(last - 1, first)))
-    gradual = jnp.minimum(starts, ends) < jnp.maximum(height - 0.4, math.log(LEAST_JUMP))
-    smooth = roughness < 0.2
+    length = (last - first + 1).astype(float)
+    # By the least of three kinks, since an outlier also spoils those of its neighbours.
+    kinks = jnp.nanmin(windows(kinks, 3), axis=1)
+    roughness = jnp.minimum(safe_divide(jnp.maximum(kinks - 2, 0), misses), 1)
+    steps = abs(jnp.diff(despiked, prepend=jnp.nan, append=jnp.nan))
+    rows = jnp.nan_to_num(jnp.stack([jnp.fmax(steps[1:], steps[:-1]), abs(despiked)], axis=1))
+    stretch = jnp.where(far, first, far.size)
+    jump, height = take(jnp.zeros_like(rows).at[stretch].max(rows, mode="drop"), first).T
+    roughness = take(jnp.zeros_like(misses).at[stretch].add(roughness, mode="drop"), first) / length
+    gradual = jump < jnp.maximum(0.55 * height, LEAST_JUMP)
+    smooth = roughness < 0.3 - 0.5 / jnp.sqrt(length)
+    # Good points beside a run may have been missed with it.
+    beside = abs(despiked) < height / 4
     long = far & (length >= SHORTEST_PEAK)
-    signal = long & ((gradual & smooth) | (length > LONGEST_RUN * series.n))
+    signal = long & (((gradual | beside) & smooth) | (length > LONGEST_RUN * series.n))
     return signal, long & ~signal
 
 

@@ -23,7 +23,7 @@ from jaxspline.likelihoods.objective import (
     Regression,
     WorkingData,
 )
-from jaxspline.likelihoods.spread import Extent, closeness, local_spread, width
+from jaxspline.likelihoods.spread import Extent, bend_allowance, closeness, local_spread, width
 from jaxspline.likelihoods.windows import Series, windows
 from jaxspline.selection.criteria import Noise
 from jaxspline.selection.outcome import Outcome, Scores
@@ -56,6 +56,7 @@ class _Survey(NamedTuple):
     local: Array
     weights: Array
     extent: Extent
+    series: Series
     # Rows at even steps in the order of x, and their x.
     marks: Array
     sites: Array
@@ -81,6 +82,7 @@ class _Survey(NamedTuple):
             next(restored),
             next(restored),
             extent,
+            series,
             take(series.order, ranks),
             take(series.x, ranks),
         )
@@ -174,7 +176,8 @@ class Quantile(Tilted):
         variance = jnp.where(self._is_coarse(cases, point), jnp.minimum(coarse, chance), chance)
         noise = Noise(variance * typical / _mean(cases, density * scales), jnp.asarray(False))
         # A far point near an end would draw the curve out, and that roughness would spoil lam.
-        trust = 1e-3 + closeness(cases.y - point.fitted, CUTOFF * scales) ** 2
+        cutoff = jnp.hypot(CUTOFF * scales, bend_allowance(cases.spread.series, point.fitted))
+        trust = 1e-3 + closeness(cases.y - point.fitted, cutoff) ** 2
         return WorkingData(
             point.fitted + slope / density, cases.weights * density * trust / uneven, noise
         )

@@ -1,14 +1,14 @@
 """Robust fits: an M-estimate with Tukey's biweight (Beaton and Tukey 1974)."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxspline.data.sample import Sample
 from jaxspline.likelihoods.objective import Cases, Iterate, Objective, Regression, WorkingData
-from jaxspline.likelihoods.pilot import pilot
-from jaxspline.likelihoods.spread import Extent, closeness
+from jaxspline.likelihoods.pilot import Pilot, pilot
+from jaxspline.likelihoods.spread import Extent, bend_allowance, closeness
 from jaxspline.likelihoods.windows import Series
 from jaxspline.selection.criteria import CRITERIA, Noise
 from jaxspline.selection.outcome import Outcome, Scores
@@ -20,6 +20,14 @@ from jaxspline.support.batching import Shape
 CUTOFF, KEPT_VARIANCE = 4.685, 0.828
 # The least variance of rounded y, in squared steps: twice that of the rounding itself.
 ROUNDING_VARIANCE = 1 / 6
+
+
+class _Survey(NamedTuple):
+    """What is measured of the data before any fit."""
+
+    pilot: Pilot
+    extent: Extent
+    series: Series
 
 
 class Robust(Objective):
@@ -41,10 +49,10 @@ class Robust(Objective):
         found = found._replace(
             curve=series.restored(found.curve), slack=series.restored(found.slack)
         )
-        return self, cases._replace(spread=(found, extent))
+        return self, cases._replace(spread=_Survey(found, extent, series))
 
     def start(self, cases: Cases, lams: Shape) -> tuple[Iterate, Array]:
-        found = cases.spread[0]
+        found = cases.spread.pilot
         return Iterate(found.curve, jnp.maximum(found.scale, found.least)), found.slack
 
     def _factors(self, cases: Cases) -> Array:
@@ -54,19 +62,22 @@ class Robust(Objective):
     def _trust(self, cases: Cases, point: Iterate, slack: Array) -> tuple[Array, Array]:
         """Each point's share of its weight, and its residual."""
         residuals = (cases.y - point.fitted) * self._factors(cases)
-        trust = closeness(residuals, CUTOFF * point.scale + slack) ** 2
+        allowance = self._factors(cases) * bend_allowance(cases.spread.series, point.fitted)
+        trust = closeness(residuals, jnp.hypot(CUTOFF * point.scale, allowance) + slack) ** 2
         return jnp.where(cases.present, trust, 0), residuals
 
     def working(self, cases: Cases, point: Iterate, memory: Array) -> WorkingData:
         # Rounded y have steps that are no part of the curve, so lam takes those for noise.
-        least = ROUNDING_VARIANCE * cases.spread[1].resolution ** 2 * cases.weights.sum() / cases.n
+        least = (
+            ROUNDING_VARIANCE * cases.spread.extent.resolution**2 * cases.weights.sum() / cases.n
+        )
         noise = Noise(least, jnp.asarray(True))
         return WorkingData(cases.y, cases.weights * self._trust(cases, point, memory)[0], noise)
 
     def update(
         self, cases: Cases, point: Iterate, slack: Array, found: Regression
     ) -> tuple[Iterate, Array, Array]:
-        least, size = cases.spread[0].least, cases.spread[1].size
+        least, size = cases.spread.pilot.least, cases.spread.extent.size
         trust, residuals = self._trust(cases, point._replace(fitted=found.fitted), slack)
         square = jnp.where(trust > 0, trust * residuals**2, 0).sum()
         variance = safe_divide(square, jnp.maximum(trust.sum() - found.df, 1)) / KEPT_VARIANCE

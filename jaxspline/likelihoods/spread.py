@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.lax import stop_gradient
 
 from jaxspline.likelihoods.windows import Series, of_sorted, quantile
-from jaxspline.support.arrays import log_geometric_mean, nan_unless, safe_divide
+from jaxspline.support.arrays import log_geometric_mean, nan_unless, safe_divide, take
 from jaxspline.support.float64 import EPSILON
 from jaxspline.support.sorting import sort
 
@@ -15,6 +15,18 @@ from jaxspline.support.sorting import sort
 def closeness(residual: Array, cutoff: Array) -> Array:
     """`1 - (residual / cutoff)**2`, and zero beyond the cut-off. Its square is Tukey's biweight."""
     return 1 - (jnp.where(abs(residual) < cutoff, residual, cutoff) / cutoff) ** 2
+
+
+def bend_allowance(series: Series, fitted: Array) -> Array:
+    """How far a good point may lie from the curve where that bends much more than on the whole.
+
+    One lam suits the usual bend, so at a sharper one the curve is off by more than the noise. To
+    reject a point there would flatten the curve, and then cost the next point its weight too.
+    """
+    curve = series._replace(y=nan_unless(series.present, take(fitted, series.order)))
+    bend = series.running_mean(jnp.nan_to_num(curve.kinks()), jnp.asarray(5.0))
+    usual = jnp.where(series.present, bend, 0).sum() / series.n
+    return series.restored(40 * jnp.maximum(bend - 1.5 * usual, 0))
 
 
 class Extent(NamedTuple):
