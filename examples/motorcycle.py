@@ -22,7 +22,7 @@ print(f"  held-out loss {history.loss[0]:.1f} -> {tuned.loss:.1f}")
 print(f"  lam {history.lam[0]:.3g} -> {fit.lam:.3g}, df {fit.df:.1f}")
 print("  knots", np.round(np.asarray(fit.spline.knots, float), 1))
 
-# Each resample has its own x, and gets its own knots and its own lam by REML.
+# Each resample has its own x, and gets its own knots and its own lam.
 rows = np.random.default_rng(0).integers(len(x), size=(1000, len(x)))
 jax.block_until_ready(js.penalized_spline(x[rows], y[rows]))
 start = time.perf_counter()

@@ -172,3 +172,17 @@ def check_derivatives(function, point, order=1, step=1e-6, tolerance=2e-5):
             ahead, behind = gradient(moved(step, along)), gradient(moved(-step, along))
             for actual, a, b in zip(both(point, along)[1], ahead, behind, strict=True):
                 close(actual, (a - b) / (2 * step), 10 * tolerance, 1e-2)
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).normal(size=shape)
+
+
+def error(fit, x, truth):
+    """The root mean square over all points and curves. It is NaN if any curve failed."""
+    return np.sqrt(np.mean((np.asarray(fit(x), float) - truth) ** 2))
+
+
+def covered(fit, x, truth):
+    """For each curve and point, whether the 95% band on the link's scale holds the truth."""
+    return abs(np.asarray(fit(x)) - truth) <= 1.96 * np.asarray(fit.se(x))

@@ -38,15 +38,17 @@ def test_the_programs_stay_within_their_budgets(name):
 @pytest.mark.quick
 @pytest.mark.parametrize(
     "fitter",
-    [js.penalized_spline, lambda x, y: js.additive_model(np.c_[x, np.cos(9 * x)], y)],
+    [js.penalized_spline, lambda x, y, basis: js.additive_model(np.c_[x, x**2 % 0.1], y, basis)],
     ids=["penalized", "additive"],
 )
-def test_a_new_length_compiles_only_the_pass_over_the_data(fitter, compilations):
+@pytest.mark.parametrize(("basis", "passes"), [(BASIS, 1), (None, 2)], ids=["named", "default"])
+def test_a_new_length_compiles_only_the_passes_over_the_data(fitter, basis, passes, compilations):
+    """A default basis takes a second pass, to see whether it should grow."""
     jax.clear_caches()
-    fitter(*sample(300)[:2])
+    fitter(*sample(300)[:2], basis)
     compilations.clear()
-    fit = fitter(*sample(1500)[:2])
-    assert len(compilations) == 1
+    fit = fitter(*sample(1500)[:2], basis)
+    assert len(compilations) == passes
     close(fit.sigma, 0.2, 0.05)
 
 

@@ -50,11 +50,11 @@ def additive_model(
             row as absent.
         bases: a list of terms, which take the columns in order, or one term for every column.
             None is a factor for a table's text, categorical and boolean columns, and otherwise 20
-            cubic B-splines at the column's quantiles. Others are any basis, "linear", and
-            "categorical" or `Categorical(levels)`. A `TensorBasis`, or a tuple such as
-            `(None, None)`, is a surface in that many columns.
-        lam: "reml" (the default) or "gcv" to choose them all; or a number for all columns, or one
-            for each on the last axis.
+            cubic B-splines at the column's quantiles, or more if the data need them. Others are any
+            basis, "linear", and "categorical" or `Categorical(levels)`. A `TensorBasis`, or a
+            tuple such as `(None, None)`, is a surface in that many columns.
+        lam: "reml" or "gcv" to choose them all; or a number for all columns, or one for each on
+            the last axis. The default is REML, unless GCV predicts clearly better.
         y, weights, family, offset, trials, dispersion, penalty, order: as in `penalized_spline`.
 
     >>> X = np.random.default_rng(0).random((200, 2))
@@ -76,7 +76,8 @@ def surface_spline(
     integrals over the knots' box.
 
     Args:
-        basis: by default cubic B-splines at the quantiles, 12 for each of two axes or 6 for three.
+        basis: by default cubic B-splines at the quantiles, 12 for each of two axes or 6 for three,
+            or more if the data need them.
         X, y, options: as in `additive_model`, of which this is the case of one tensor term.
 
     >>> X = np.random.default_rng(0).random((300, 2))

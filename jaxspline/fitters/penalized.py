@@ -56,9 +56,11 @@ def penalized_spline(
             A NaN marks its row as absent. x may be dates. If epoch times are to pass through your
             own `jit`, see `Shift`.
         basis: by default, cubic B-splines with 36 interior knots, at the quantiles of x (evenly
-            spaced for the difference penalty).
+            spaced for the difference penalty). If the data choose lam, and the residuals show
+            that these are too few, there are more.
         lam: a number from 0 to inf in the data's own units, or the criterion that chooses it for
-            each curve: "reml" (the default), "gcv" or "loocv".
+            each curve: "reml", "gcv" or "loocv". The default takes the better of the first two,
+            and keeps short curves from interpolating.
         df: the effective degrees of freedom, in place of lam.
         weights: the w above, never squared. Zero marks a row as absent.
         penalty: "derivative" for the integral of the squared `order`-th derivative over the
@@ -75,7 +77,7 @@ def penalized_spline(
         dispersion: with a family, the variance over the one that it assumes. By default it is
             estimated, but never below 1; for single trials it is 1.
         shape: "increasing", "decreasing", "convex", "concave" or "nonnegative", which then holds
-            exactly between the end knots. lam and `se` are found as if there were no shape.
+            exactly between the end knots.
 
     >>> x = np.linspace(0, 1, 50)
     >>> fit = js.penalized_spline(x, np.sin(6 * x), df=8)

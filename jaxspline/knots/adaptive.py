@@ -40,14 +40,6 @@ class Estimate(NamedTuple):
     df: Array
     rss: Array
 
-    def with_knots(self, count: Array | int) -> "Estimate":
-        """Count this many learned knots as parameters.
-
-        The variances at the data add up to the number of parameters, so they grow in proportion.
-        """
-        growth = jnp.sqrt(1 + count / jnp.maximum(self.df, 1))
-        return self._replace(covariance_root=growth * self.covariance_root, df=self.df + count)
-
 
 class _Problem(NamedTuple):
     """A triangle whose unknowns are the free polynomials, then the other functions."""

@@ -38,6 +38,8 @@ class Average(NamedTuple):
     best: Visits
     # The weight of the free-knot fits.
     share: Array
+    # The part of df that is for the places of their knots.
+    for_knots: Array
 
 
 def average(ground: Ground, room: int, most_knots: Array) -> Average:
@@ -56,7 +58,6 @@ def average(ground: Ground, room: int, most_knots: Array) -> Average:
     ground = ground.with_noise((smooth.rss / jnp.maximum(ground.n - smooth.df, 1)).min())
     visits, goal = explore(ground, room, most_knots)
     sets = _best_distinct(visits, goal)
-    free = jax.vmap(Estimate.with_knots)(sets.estimate, sets.n_interior.astype(even.dtype))
 
     of_smooth, of_sets = _weigh(smooth, sets, goal, ground)
     knots = jnp.sort(jnp.concatenate([even, sets.knots.ravel()]))
@@ -65,10 +66,11 @@ def average(ground: Ground, room: int, most_knots: Array) -> Average:
         return refinement(unit_basis(own, degree), unit_basis(knots, degree))
 
     changes = jnp.stack([on_all_knots(even)] * len(orders)), jax.vmap(on_all_knots)(sets.knots)
-    parts = map(_weighted, changes, (smooth, free), (of_smooth, of_sets))
+    parts = map(_weighted, changes, (smooth, sets.estimate), (of_smooth, of_sets))
     coef, roots, df = zip(*parts, strict=True)
     estimate = Estimate(coef[0] + coef[1], jnp.hstack(roots), df[0] + df[1], jnp.nan * df[0])
-    return Average(knots, estimate, first_row(sets), of_sets.sum())
+    for_knots = (of_sets * sets.n_interior.astype(even.dtype)).sum()
+    return Average(knots, estimate, first_row(sets), of_sets.sum(), for_knots)
 
 
 def _smoother_knots(n: EitherArray, xp: ModuleType) -> EitherArray:

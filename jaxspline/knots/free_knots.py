@@ -27,6 +27,7 @@ from jaxspline.knots.data import Ground, extent
 from jaxspline.knots.search import FAINT_PRIOR, MAX_DEGREE, MAX_KNOTS, best_knots, explore
 from jaxspline.polynomial.pieces import evaluate
 from jaxspline.selection.outcome import Outcome
+from jaxspline.selection.widening import Widening
 from jaxspline.solvers.penalized import Solution
 from jaxspline.solvers.summary import Sizes, Summary
 from jaxspline.support.arrays import nan_unless, safe_divide
@@ -209,8 +210,8 @@ def _least_squares(sample: Sample, basis: Basis, for_knots: Array | int) -> Fit:
     spikes = (plain > 1.5 * tamed).astype(jnp.int32)
     log_lam, (coef, root, summary, *_) = jax.tree.map(lambda leaf: leaf[spikes], both)
     root, limit = CoefficientPosterior.of(root, solver, log_lam, sample.precision)
-    estimate = Estimate(coef, root, summary.df, summary.rss).with_knots(for_knots)
-    return _assemble(basis, estimate, sample, limit)
+    estimate = Estimate(coef, root, summary.df, summary.rss)
+    return _assemble(basis, estimate, for_knots, sample, limit)
 
 
 def _model(precision: str, basis: Basis) -> OnBasis:
@@ -223,15 +224,24 @@ def _averaged(sample: Sample, ground: Ground, origin: Origin, plan: _Plan) -> Fi
     basis = _basis(ground, found.knots, origin)
     residuals = sample.y - evaluate(basis._curve(found.estimate.coef), sample.x)
     rss = (sample.weights.astype(residuals.dtype) * residuals**2).sum()
-    fit = _assemble(basis, found.estimate._replace(rss=rss), sample, jnp.full_like(rss, jnp.inf))
+    estimate = found.estimate._replace(rss=rss)
+    fit = _assemble(basis, estimate, found.for_knots, sample, jnp.full_like(rss, jnp.inf))
     best = _basis(ground, found.best.knots, origin)
     choice = KnotChoice(best, found.best.n_interior.astype(rss.dtype), found.share)
     return fit._replace(selection=as_precision(choice, sample.precision))
 
 
-def _assemble(basis: Basis, estimate: Estimate, sample: Sample, unbounded_variance: Array) -> Fit:
+def _assemble(
+    basis: Basis,
+    estimate: Estimate,
+    for_knots: Array | int,
+    sample: Sample,
+    unbounded_variance: Array,
+) -> Fit:
     coef, covariance_root, df, rss = estimate
-    df = jnp.minimum(df, count_distinct(jnp.where(sample.present, sample.x, jnp.nan)))
+    # The variances at the data add up to the number of parameters, and each knot is one more.
+    widening = Widening(jnp.sqrt(1 + for_knots / jnp.maximum(df, 1)))
+    df = jnp.minimum(df + for_knots, count_distinct(jnp.where(sample.present, sample.x, jnp.nan)))
     coef, n, infinite = coef * sample.units.y_scale, sample.n, jnp.full_like(df, jnp.inf)
     status = first_fault(
         (sample.status != 0, sample.status), (~jnp.isfinite(coef).all(), Status.NOT_FINITE)
@@ -245,5 +255,6 @@ def _assemble(basis: Basis, estimate: Estimate, sample: Sample, unbounded_varian
         sample.totals(),
         -infinite,
         status,
+        widening,
     )
     return Fit._of(outcome, sample.precision)

@@ -45,6 +45,8 @@ LEAST_SCALE, TIE_SCALE = 0.3, 1.6
 POWER = 4
 # The places at which a band's width is set.
 SITES = 33
+# The fewest points that the first stage leaves on either side of its curve.
+FEWEST_BEYOND = 4
 
 
 class _Survey(NamedTuple):
@@ -63,7 +65,7 @@ class _Survey(NamedTuple):
 
     @staticmethod
     def of(series: Series, weights: Array) -> "_Survey":
-        extent, weights = Extent.of(series.y), take(weights, series.order)
+        extent, weights = Extent.of(series), take(weights, series.order)
         # Averaged, so that an outlier which is its own window's median still stands out.
         curve = stop_gradient(jnp.nanmean(windows(series.running_median(15), 5), axis=-1))
         # Weights that vary from point to point add variance, as if they were all heavier.
@@ -135,13 +137,19 @@ class Quantile(Tilted):
         extent, scales = cases.spread.extent, point.scale * cases.spread.local
         return jnp.hypot(scales, extent.negligible + TIE_SCALE * extent.resolution)
 
+    def _supported(self, cases: Cases) -> Array:
+        """The level for this stage. With next to no points beyond the curve, all would be signal."""
+        least = jnp.minimum(FEWEST_BEYOND / cases.n, 0.1)
+        level = jnp.where(self.level < least, least, self.level)
+        return jnp.where(level > 1 - least, 1 - least, level)
+
     def _rounded(self, cases: Cases, point: Iterate) -> tuple[Array, Array, Array]:
         """The loss's slope, the curvature of a parabola above it, and the share that is its own."""
-        scales = self._scales(cases, point)
-        width = ROUNDING * jnp.sqrt(self.level * (1 - self.level)) * scales
+        scales, level = self._scales(cases, point), self._supported(cases)
+        width = ROUNDING * jnp.sqrt(level * (1 - level)) * scales
         residual = _within(cases.y - point.fitted, CUTOFF * scales) / width
         cosine = 1 / jnp.sqrt(1 + residual**2)
-        slope = self.level - 0.5 + residual * cosine / 2
+        slope = level - 0.5 + residual * cosine / 2
         return slope, cosine / (2 * width), _mean(cases, cosine**3) / _mean(cases, cosine)
 
     def _is_coarse(self, cases: Cases, point: Iterate) -> Array:
@@ -170,7 +178,7 @@ class Quantile(Tilted):
         """
         (slope, curvature, share), scales = self._rounded(cases, point), self._scales(cases, point)
         density, (uneven, typical) = share * curvature, self._unevenness(cases, point)
-        chance = self.level * (1 - self.level)
+        chance = self._supported(cases) * (1 - self._supported(cases))
         # A corner as wide as the steps of y leaves the slope less variance, and rounding adds some.
         coarse = _mean(cases, slope**2 + (curvature * cases.spread.extent.resolution) ** 2 / 12)
         variance = jnp.where(self._is_coarse(cases, point), jnp.minimum(coarse, chance), chance)
@@ -231,7 +239,8 @@ class Quantile(Tilted):
         smaller = barrier / (1 - barrier / larger)
         parts = jnp.where(y[None] > 0, jnp.stack([larger, smaller]), jnp.stack([smaller, larger]))
         memory = Interior(parts, barrier / parts, barrier, unit, point.fitted, cases.n / df, 0 * df)
-        return ExactStage(ExactQuantile(self.level), memory, self._is_coarse(cases, point))
+        needless = self._is_coarse(cases, point) & (self._supported(cases) == self.level)
+        return ExactStage(ExactQuantile(self.level), memory, needless)
 
 
 class Interior(NamedTuple):

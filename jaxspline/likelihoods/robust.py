@@ -44,7 +44,7 @@ class Robust(Objective):
 
     def prepare(self, sample: Sample, cases: Cases) -> tuple[Objective, Cases]:
         series = Series.of(sample.x, cases)
-        extent = Extent.of(series.y)
+        extent = Extent.of(series)
         found = pilot(series, extent, take(self._factors(cases), series.order))
         found = found._replace(
             curve=series.restored(found.curve), slack=series.restored(found.slack)

@@ -30,7 +30,7 @@ def bend_allowance(series: Series, fitted: Array) -> Array:
 
 
 class Extent(NamedTuple):
-    """What the values of y say, whatever their x."""
+    """The scales of y itself, before any curve is fitted."""
 
     median: Array
     # A typical distance from the median, which is never zero.
@@ -41,15 +41,16 @@ class Extent(NamedTuple):
     negligible: Array
 
     @staticmethod
-    def of(y: Array) -> "Extent":
-        """From values with NaN for what is absent."""
-        ordered = sort(y)
+    def of(series: Series) -> "Extent":
+        y, ordered = series.y, sort(series.y)
         median, gaps = of_sorted(ordered, 0.5), jnp.diff(ordered, append=jnp.nan)
         distances = abs(y - median)
         size, step = quantile(jnp.stack([distances, nan_unless(gaps > 0, gaps)]), 0.5)
+        # A repeated row is no sign of rounding.
+        repeats = ((jnp.diff(series.x) == 0) & (jnp.diff(y) == 0)).sum(dtype=float)
+        tied = ((gaps == 0).sum(dtype=float) - repeats) / (series.n - repeats)
         # Beside a value that nearly all rows have, the others are outliers and not the next steps.
-        count = (~jnp.isnan(y)).sum(dtype=float)
-        tied, same = (gaps == 0).sum(dtype=float) / count, (distances == 0).sum(dtype=float) / count
+        same = (distances == 0).sum(dtype=float) / series.n
         resolution = stop_gradient(jnp.where(same < 0.75, step * jnp.minimum(2 * tied, 1), 0))
         least = jnp.where(distances > 0, distances, jnp.inf).min()
         for otherwise in (least / 10, abs(median), 1):
@@ -79,7 +80,8 @@ def local_spread(series: Series, extent: Extent) -> Array:
             first, mean, jnp.log(jnp.where(first | (mean <= 0), 1, mean))
         ), None
 
-    return jnp.exp(lax.scan(improve, 0 * kinks, jnp.arange(3) == 0)[0])
+    start = jnp.full_like(kinks, jnp.log(extent.size))
+    return jnp.exp(lax.scan(improve, start, jnp.arange(3) == 0)[0])
 
 
 def width(series: Series) -> Array:

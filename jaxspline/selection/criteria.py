@@ -26,7 +26,7 @@ CRITERIA = ("reml", "gcv", "loocv")
 # interpolation, in degrees of freedom, for REML and for GCV.
 REML_GUARD, GCV_GUARD = 0.7, 0.3
 # The gain in n log(GCV) that is clearly more than chance.
-CLEAR_GAIN = 9.0
+CLEAR_GAIN = 14.0
 
 
 class Noise(NamedTuple):
@@ -161,10 +161,12 @@ def _clear_gain(residual_df: Array, n: Array, step: Array) -> Array:
     """It is more where GCV rests on few residuals, as on one pair of close x that happen to agree.
 
     With H the identity less the smoother, they count as tr(H)**2 / tr(H**2) (Satterthwaite 1946),
-    and tr(H**2) follows from how fast tr(H) grows with lam.
+    and tr(H**2) follows from how fast tr(H) grows with lam. If the noise is uneven those few may
+    also be the quiet ones, which is a bias that grows with n.
     """
     growth = jnp.gradient(jnp.log(residual_df)) / step  # type: ignore[operator]
-    return CLEAR_GAIN * jnp.maximum(n * (1.05 - jnp.minimum(growth, 1)) / residual_df, 1) ** 0.7
+    scarcity = jnp.maximum(n * (1.05 - jnp.minimum(growth, 1)) / residual_df, 1)
+    return CLEAR_GAIN * scarcity**0.7 + 0.5 * n * jnp.maximum(scarcity - 1.5, 0)
 
 
 def reported_reml(summary: Summary, sizes: Sizes) -> Array:

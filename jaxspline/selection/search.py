@@ -16,6 +16,8 @@ from jaxspline.support.devices import varying_like
 MAX_STEPS = 50
 # How far past the grid, in log lam, a df may be looked for.
 DF_REACH = 30.0
+# How far the default follows GCV past the log lam at which its gain is clearest.
+PAST_CLEAREST = 3.0
 # The slopes of these criteria are unit-free, and rise about this fast.
 SLOPES = {"default": 0.5, "reml": 0.4, "gcv": 0.8}
 
@@ -48,11 +50,13 @@ def minimise(
     tolerance: float,
 ) -> Choice:
     """The best log lam, which is inf past the grid's end."""
+    reach = DF_REACH if criterion.name == "df" else 0.0
+    lo, hi = grid[0] - reach, grid[-1] + reach
     if criterion.name == "default":
-        (of_reml, of_gcv), predictive = _arbitrate(grid, scores)
-        start = jnp.where(
-            predictive | (not criterion.is_laplace and of_gcv > of_reml), of_gcv, of_reml
-        )
+        (of_reml, of_gcv), predictive, clearest = _arbitrate(grid, scores)
+        lo = jnp.where(predictive, jnp.maximum(clearest - PAST_CLEAREST, lo), lo)
+        follows_gcv = predictive | (not criterion.is_laplace and of_gcv > of_reml)
+        start = jnp.maximum(jnp.where(follows_gcv, of_gcv, of_reml), lo)
         criterion = criterion.decided(predictive)
     else:
         start, curvature = _deepest_dip(grid, scores)
@@ -64,8 +68,6 @@ def minimise(
         # Only a fit too close to interpolation has no score, so the way out is up.
         return jnp.where(jnp.isfinite(value), value, -1)
 
-    reach = DF_REACH if criterion.name == "df" else 0.0
-    lo, hi = grid[0] - reach, grid[-1] + reach
     stride = jnp.maximum(grid[1] - grid[0], 1)
     log_lam = _find_root(usable_slope, start, curvature, (lo, hi), stride, tolerance)
     flat, interior = log_lam >= hi, (log_lam > lo) & (log_lam < hi)
@@ -74,20 +76,19 @@ def minimise(
     )
 
 
-def _arbitrate(grid: Array, scores: Array) -> tuple[Array, Array]:
-    """The choices of REML and GCV, and whether the second is rougher and clearly better."""
+def _arbitrate(grid: Array, scores: Array) -> tuple[Array, Array, Array]:
+    """The choices of REML and GCV, whether a rougher curve clearly beats the first, and where."""
     places = jax.vmap(_deepest_dip, (None, 0))(grid, scores[:2])[0]
-    # Both rows at both places, by the parabola through the nearest three points.
-    steps = (places - grid[0]) / (grid[1] - grid[0])
+    # GCV at REML's choice, by the parabola through the nearest three points.
+    steps = (places[0] - grid[0]) / (grid[1] - grid[0])
     nearest = jnp.clip(jnp.round(steps), 1, len(grid) - 2)
-    apart, t = (
-        jnp.arange(len(grid), dtype=float)[None, :] - nearest[:, None],
-        (steps - nearest)[:, None],
-    )
+    apart, t = jnp.arange(len(grid), dtype=float) - nearest, steps - nearest
     weights = jnp.where(apart == 0, 1 - t**2, t * (t + apart) / 2)
-    gcv, clear = jnp.where(abs(apart[None]) < 2, weights[None] * scores[1:, None], 0).sum(axis=2)
-    predictive = (places[1] < places[0]) & (gcv[0] - gcv[1] > clear[1])
-    return places, predictive
+    to_beat = jnp.where(abs(apart) < 2, weights * scores[1], 0).sum()
+    rivals = scores[1] + scores[2]
+    clear = (grid < places[0]) & (rivals < to_beat)
+    clearest = grid[jnp.where(clear, rivals, jnp.inf).argmin()]
+    return places, (places[1] < places[0]) & clear.any(), clearest
 
 
 def _deepest_dip(grid: Array, scores: Array) -> tuple[Array, Array]:

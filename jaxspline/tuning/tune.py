@@ -99,7 +99,7 @@ def tune(
     Args:
         x, y, basis, weights, validation, loss, key, penalty, order: as in `validation_loss`.
         lam: where lam starts, or stays if it is not learned: a number or a criterion's name. By
-            default a learned lam starts at the best of a grid, and a fixed one is REML's.
+            default a learned lam starts at the best of a grid, and a fixed one is the fitters' own.
         learn: ("lam",), ("knots",) or both. None learns all that there is.
         optimizer: any optax optimiser. By default, Adam with a decaying step.
         steps: the number of steps.

@@ -117,7 +117,9 @@ def test_an_absent_slice_does_not_move_a_grids_knots():
 
 def test_one_term_is_the_penalized_spline(float64):
     x, y, case = r_case("pima_binomial")
-    fit = js.additive_model(x[:, None], y, js.NaturalBasis(case.knots), family="binomial")
+    fit = js.additive_model(
+        x[:, None], y, js.NaturalBasis(case.knots), lam="reml", family="binomial"
+    )
     case.at = np.array(case.at)[:, None]
     assert_matches_r(fit, case, 1e-3)
     one, same = (

@@ -30,7 +30,9 @@ BASIS = js.BSplineBasis(KNOTS)
 @pytest.mark.parametrize("name", ["discoveries_poisson", "pima_binomial"])
 def test_laplace_reml_matches_mgcv(name, pick):
     x, y, case = r_case(name)
-    fit = js.penalized_spline(x, y, js.NaturalBasis(case.knots), family=case.family)
+    fit = js.penalized_spline(
+        x, y, js.NaturalBasis(case.knots), lam="reml", family=case.family, dispersion=1
+    )
     assert_matches_r(fit, case, pick(1e-3, 1))
     mean = np.exp if case.family == "poisson" else expit
     close(fit.mean(case.at), mean(case.value), 1e-4)
@@ -51,7 +53,7 @@ def test_an_offset_gives_the_penalized_likelihood_and_its_laplace_score(float64)
 
         best = minimize(objective, np.zeros(10), jac=True, tol=1e-10)
         fit = js.penalized_spline(
-            X, COUNTS, BASIS, lam=lam, weights=W, family="poisson", offset=OFFSET
+            X, COUNTS, BASIS, lam=lam, weights=W, family="poisson", offset=OFFSET, dispersion=1
         )
         close(fit.spline.coef, best.x, 1e-6)
         hessian = design.T * W * np.exp(design @ best.x + OFFSET) @ design + penalty
@@ -61,9 +63,11 @@ def test_an_offset_gives_the_penalized_likelihood_and_its_laplace_score(float64)
 
 def test_trials_are_so_many_rows_and_the_smoother_is_a_natural_basis(float64):
     x, successes = np.linspace(0, 1, 8), np.array([0, 1, 1, 4, 5, 4, 2, 0])
-    grouped = js.penalized_spline(x, successes, js.NaturalBasis(x), family="binomial", trials=5)
+    grouped = js.penalized_spline(
+        x, successes, js.NaturalBasis(x), family="binomial", trials=5, lam="reml", dispersion=1
+    )
     rows = js.smoothing_spline(
-        x.repeat(5), (np.arange(5) < successes[:, None]).ravel(), family="binomial"
+        x.repeat(5), (np.arange(5) < successes[:, None]).ravel(), family="binomial", lam="reml"
     )
     close(rows.lam, grouped.lam, 1e-6)
     close(rows.interval(AT), grouped.interval(AT), 1e-6)

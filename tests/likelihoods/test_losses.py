@@ -99,8 +99,11 @@ def test_quantiles_of_lines_and_counts_and_noise_that_varies():
 
     close(curves(3 * X + 1)(X), np.tile(3 * X + 1, (4, 1)), 1e-4)
     counts = np.random.default_rng(1).poisson(np.exp(np.sin(6 * X)))
-    for y in (counts, np.maximum(X - 0.6, 0) * (1 + Y - np.sin(6 * X)), np.exp(10 * X + Y)):
+    for y in (counts, np.maximum(X - 0.6, 0) * (1 + Y - np.sin(6 * X))):
         assert (np.asarray(curves(y).df) < 50).all()
+    # Over four decades df is mostly that of the quiet end, so the curves are held to the truth.
+    truth = 10 * X + np.sin(6 * X) + 0.2 * np.array([[-1.2816], [0], [1.2816]])
+    assert (abs(np.log(curves(np.exp(10 * X + Y))(X)[:3]) - truth).mean(axis=1) < 0.15).all()
 
 
 @pytest.mark.parametrize(("loss", "shift"), [("robust", 0), (js.Quantile(0.75), 0.6745)])

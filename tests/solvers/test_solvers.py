@@ -117,7 +117,7 @@ def test_the_factorisation_and_the_modes_solve_the_normal_equations():
     solver, log_lam = solver_of(spans(x), terms(1), y, weights), jnp.log(1e-3)
     exact, modes = dense_fit(DESIGN(x), PENALTY, y, weights, 1e-3), solver.modes()
     for own in (solver, solver.at(log_lam, modes)):
-        coef, root, summary, _, motion = own.solve(log_lam)
+        coef, root, summary, _, motion, _ = own.solve(log_lam)
         close(coef, exact.coef, 1e-11)
         close(weights * ((DESIGN(x) @ root) ** 2).sum(axis=1), exact.leverage, 1e-11)
         close([summary.df, summary.penalty], [exact.df, 1e-3 * coef @ PENALTY @ coef], 1e-11)
