@@ -10,6 +10,7 @@ import jax
 from benchmarks import (
     additive,
     batches,
+    defaults,
     free_knots,
     gpu,
     layers,
@@ -29,6 +30,7 @@ USUAL = {
     **layers.CASES,
     **additive.CASES,
     **losses.CASES,
+    **defaults.CASES,
 }
 CASES = {**USUAL, **batches.LARGE_CASES, **gpu.LARGE_CASES}
 

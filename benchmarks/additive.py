@@ -41,7 +41,7 @@ def four_terms(n: int, target: float) -> Case:
         Peer("mgcv bam, discrete", bam, target, "Rscript", np.asarray),
         Peer("mgcv-rust", rust, target, "mgcv_rust", lambda fit: fit.predict(AT)),
     ]
-    return Case(partial(js.additive_model, X, y), peers, lambda fit: fit(AT))
+    return Case(partial(js.additive_model, X, y, lam="reml"), peers, lambda fit: fit(AT))
 
 
 def counts(n: int) -> Case:

@@ -95,13 +95,14 @@ def penalized() -> Case:
     call = f"mgcv::gam(b ~ s(a, bs='bs', k=30), knots={knots}, method='REML')"
     loop = partial(loop_in_r, call, "predict(f, list(a=at))", x, y, COMPARED)
     peer = Peer("mgcv gam", loop, 100, "Rscript", np.asarray)
-    return Case(partial(js.penalized_spline, x, y, js.BSplineBasis(KNOTS)), [peer], _first_values)
+    ours = partial(js.penalized_spline, x, y, js.BSplineBasis(KNOTS), lam="reml")
+    return Case(ours, [peer], _first_values)
 
 
 def million() -> Case:
     """The input is 3.2 GB and the output 8.3 GB in float64. Only df is kept between calls."""
     x, y = (np.tile(part, (100, 1)) for part in batch())
-    return Case(lambda: js.smoothing_spline(x, y).df)
+    return Case(lambda: js.smoothing_spline(x, y, lam="reml").df)
 
 
 CASES = {

@@ -91,7 +91,7 @@ def fit(n: int, ordered: bool) -> Case:
 
 def fit_by_reml() -> Case:
     work = partial(js.penalized_spline, *noisy_sine(MILLION), js.BSplineBasis(uneven_knots(64)))
-    return Case(work, [Peer("our fixed lam", lambda: partial(work, lam=1.0), 1 / 1.5)])
+    return Case(partial(work, lam="reml"), [Peer("our fixed lam", lambda: partial(work, lam=1.0), 1 / 1.5)])
 
 
 def validation_gradient(n: int, folds: bool) -> Case:
@@ -124,6 +124,6 @@ CASES = {
     "validation gradient, 1e6 points in 5 folds": partial(validation_gradient, MILLION, True),
     "validation gradient, 1e3 + 1e3 points": partial(validation_gradient, 1000, False),
     "fit 1000 curves of 200 points by REML": lambda: Case(
-        partial(js.penalized_spline, *noisy_sine((1000, 200)))
+        partial(js.penalized_spline, *noisy_sine((1000, 200)), lam="reml")
     ),
 }

@@ -30,7 +30,7 @@ draws = chain.get_samples()
 
 at = np.linspace(x.min(), x.max(), 200)
 curves = draws["intercept"][:, None] + prior.spline(draws["b"], draws["u"])(at)
-fit = js.penalized_spline(x, y, basis)
+fit = js.penalized_spline(x, y, basis, lam="reml")
 distance = abs((curves.mean(axis=0) - fit(at)) / fit.se(at)).max()
 print(f"the posterior mean is within {distance:.2f} standard errors of the REML fit")
 print(f"lam {np.median(prior.lam(draws['sigma'], draws['scale'])):.1f}, by REML {fit.lam:.1f}")

@@ -138,7 +138,7 @@ class Quantile(Tilted):
         return jnp.hypot(scales, extent.negligible + TIE_SCALE * extent.resolution)
 
     def _supported(self, cases: Cases) -> Array:
-        """The level for this stage. With next to no points beyond the curve, all would be signal."""
+        """The level for this stage. With no points beyond the curve, all would be signal."""
         least = jnp.minimum(FEWEST_BEYOND / cases.n, 0.1)
         level = jnp.where(self.level < least, least, self.level)
         return jnp.where(level > 1 - least, 1 - least, level)

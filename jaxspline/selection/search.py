@@ -107,7 +107,8 @@ def _deepest_dip(grid: Array, scores: Array) -> tuple[Array, Array]:
     depth = scores - bend * shift**2 / 2 + jnp.where(abs(third) + abs(fourth) < 2 * bend, higher, 0)
     best = jnp.argmin(jnp.nan_to_num(depth - head_start, nan=jnp.inf))
     step = grid[1] - grid[0]
-    return grid[best] + shift[best] * step, bend[best] / step**2
+    skew = jnp.nan_to_num(safe_divide(third * (1 - 3 * shift**2), 6 * bend))
+    return grid[best] + (shift + jnp.clip(skew, -0.3, 0.3))[best] * step, bend[best] / step**2
 
 
 class _Hunt(NamedTuple):
@@ -149,6 +150,9 @@ def _find_root(
         step = -value * (rate - jnp.where(curved, bend, 0))
         trusted = (rate > 0) & (abs(step) < stride)
         step = jnp.where(trusted, step, jnp.where(value > 0, -stride, stride))
+        # A slope that is nearly level would send the step far past the root.
+        reach = jnp.where(taken > 0, jnp.maximum(2 * abs(last_step), stride / 4), stride)
+        step = jnp.clip(step, -reach, reach)
         inside = (below <= point + step) & (point + step <= above)
         target = jnp.clip(jnp.where(inside, point + step, (below + above) / 2), *limits)
         gain = jnp.minimum(abs(last_step), 1)

@@ -19,7 +19,7 @@ from jaxspline.support.float64 import EPSILON
 
 GRID_SIZE = 96
 # A bound on the relative error of a solution from the modes, which is some hundred times less.
-_NEGLIGIBLE = 1e-10
+_NEGLIGIBLE = 3e-9
 # An eigenvalue this much below the greatest keeps half its digits.
 _RESOLVED = 1e-8
 

@@ -73,7 +73,8 @@ class Filtering(NamedTuple):
     def tolerance(self) -> float:
         # On long data each step is costly, and lam has far less effect than the noise.
         y = self.smoother.y
-        return 1e-2 if y.size > 50_000 else 1e-4 if y.size > 1000 else epsilon(y) ** 0.6
+        rough = y.size > 1000 or self.criterion == "default"  # whose steps take two passes
+        return 1e-2 if y.size > 50_000 else 1e-4 if rough else epsilon(y) ** 0.6
 
     def summary(self, log_lam: Array) -> Summary:
         if self.criterion == "reml":
