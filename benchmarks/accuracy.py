@@ -99,7 +99,7 @@ def main() -> None:
         for name, found in errors.items():
             try:
                 found.append(np.abs(LIBRARIES[name][0](x, y, lam) - expected).max())
-            except (ValueError, RuntimeError):
+            except ValueError, RuntimeError:
                 found.append(np.nan)
         print(f"{n:8}", *(f"{found[-1]:18.0e}" for found in errors.values()), flush=True)
     if sys.argv[1:]:

@@ -143,7 +143,7 @@ def whole_time(command: list[str]) -> str:
     """Of another program from its start to its end, if it is installed."""
     try:
         taken = seconds(lambda: subprocess.run(command, capture_output=True, check=True))
-    except (OSError, subprocess.CalledProcessError):
+    except OSError, subprocess.CalledProcessError:
         return "skipped"
     return f"{taken:.2f} s"
 

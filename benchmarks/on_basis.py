@@ -91,7 +91,9 @@ def fit(n: int, ordered: bool) -> Case:
 
 def fit_by_reml() -> Case:
     work = partial(js.penalized_spline, *noisy_sine(MILLION), js.BSplineBasis(uneven_knots(64)))
-    return Case(partial(work, lam="reml"), [Peer("our fixed lam", lambda: partial(work, lam=1.0), 1 / 1.5)])
+    return Case(
+        partial(work, lam="reml"), [Peer("our fixed lam", lambda: partial(work, lam=1.0), 1 / 1.5)]
+    )
 
 
 def validation_gradient(n: int, folds: bool) -> Case:

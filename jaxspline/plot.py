@@ -5,11 +5,13 @@ Each function draws on `ax` if it is given, or else on a new figure, and returns
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib import dates
+from matplotlib.axes import Axes
+from matplotlib.typing import ColorType
 
 import jaxspline as js
 from jaxspline.bases.lookups import by_term
@@ -18,10 +20,6 @@ from jaxspline.data.dates import as_dates
 from jaxspline.data.tables import Table, match_table
 from jaxspline.support.checks import one_of
 from jaxspline.support.types import Numbers
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.typing import ColorType
 
 POINTS = 500
 
@@ -33,9 +31,9 @@ def fit(
     *,
     level: float | None = 0.95,
     deriv: int = 0,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     **style: Any,
-) -> "Axes":
+) -> Axes:
     """One fit with its band and knots, and the data if they are given.
 
     A fit with a family is drawn on the data's scale, so give y as rates or proportions. Points
@@ -68,7 +66,7 @@ def fit(
     return ax
 
 
-def basis(basis: js.Basis, *, deriv: int = 0, ax: "Axes | None" = None) -> "Axes":
+def basis(basis: js.Basis, *, deriv: int = 0, ax: Axes | None = None) -> Axes:
     """Each function of a basis, or a derivative of each, and the knots."""
     if not isinstance(basis, js.Basis) or basis.batch_shape:
         raise TypeError(f"basis must be one basis for one axis, found {basis!r}.")
@@ -84,9 +82,9 @@ def criterion(
     basis: js.Basis | None = None,
     *,
     lam: str = "reml",
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     **options: Any,
-) -> "Axes":
+) -> Axes:
     """The score "reml" or "gcv" against λ, with the chosen λ marked and df along the top.
 
     Args:
@@ -121,7 +119,7 @@ def criterion(
     return ax
 
 
-def history(tuned: js.Tuned, *, axes: "Sequence[Axes] | None" = None) -> "Sequence[Axes]":
+def history(tuned: js.Tuned, *, axes: Sequence[Axes] | None = None) -> Sequence[Axes]:
     """The held-out loss, λ and the knots' paths over the steps of `tune`, on three axes."""
     _check_single(tuned.fit)
     path = tuned.history
@@ -141,8 +139,8 @@ def history(tuned: js.Tuned, *, axes: "Sequence[Axes] | None" = None) -> "Sequen
 
 
 def batch(
-    fits: js.Fit, *, most: int = 200, deriv: int = 0, ax: "Axes | None" = None, **style: Any
-) -> "Axes":
+    fits: js.Fit, *, most: int = 200, deriv: int = 0, ax: Axes | None = None, **style: Any
+) -> Axes:
     """The curves of a batch, each over its own range. Failed ones are left out.
 
     Args:
@@ -162,7 +160,7 @@ def batch(
 
 def terms(
     model: js.AdditiveFit, X: ArrayLike | None = None, *, level: float = 0.95, axes: Any = None
-) -> "Sequence[Axes]":
+) -> Sequence[Axes]:
     """Each term of an additive model, on the link's scale, with any X along the top.
 
     A tensor term is a map over its first two columns, with any others at their middle.
@@ -202,7 +200,7 @@ def terms(
     return axes
 
 
-def _map(term: js.Fit, ax: "Axes", bases: Sequence[js.Basis]) -> None:
+def _map(term: js.Fit, ax: Axes, bases: Sequence[js.Basis]) -> None:
     across = [_across(axis, 60) for axis in bases]
     grids = np.meshgrid(*across[:2], *(at[30:31] for at in across[2:]))
     points = Table([grid.ravel() for grid in grids], None)
@@ -247,6 +245,6 @@ def _plottable(values: ArrayLike, name: str) -> np.ndarray:
     return as_dates(values.value, values.remainder) if values.dated else values.minus()
 
 
-def _rug(ax: "Axes", x: Numbers, colour: "ColorType", top: bool = False) -> None:
+def _rug(ax: Axes, x: Numbers, colour: ColorType, top: bool = False) -> None:
     ends = (0.975, 1) if top else (0, 0.03)
     ax.vlines(x, *ends, transform=ax.get_xaxis_transform(), color=colour, linewidth=0.8)

@@ -10,7 +10,6 @@ import pytest
 # The suite's time is nearly all compilation, which these settings cut to a third.
 # test_default_flags.py runs each kind of fit without them.
 flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
-flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(200_000, 30, 30)

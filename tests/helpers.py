@@ -67,7 +67,7 @@ def close(actual, expected, tolerance, scale=0.0, *, nan=False):
 
 
 def peak(values):
-    """The largest magnitude, in NumPy: JAX 0.10's `max` of a long array skips NaN."""
+    """The largest magnitude, in NumPy: XLA's `max` of a long array may skip NaN."""
     return np.abs(np.asarray(values, float)).max()
 
 

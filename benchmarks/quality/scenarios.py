@@ -1,7 +1,6 @@
 """The kinds of data in the study. Each comes in two halves, with other functions and seeds."""
 
 from collections.abc import Callable, Iterator, Mapping
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,7 +65,7 @@ class Scenario(NamedTuple):
     # On the link's scale.
     truth: np.ndarray
     y: np.ndarray
-    options: Mapping[str, Any] = MappingProxyType({})
+    options: Mapping[str, Any] = frozendict()
     # Changes to the options. The default's error is divided by the least of theirs.
     rivals: tuple[dict[str, Any], ...] = ({"lam": "reml"},)
     # The family and the basis size for `gam`, if it has such a fit.

@@ -37,7 +37,7 @@ from jaxspline.support.compiling import FEW_NUMBERS, compiled
 from jaxspline.support.indexing import Batched
 from jaxspline.support.pytree import static
 from jaxspline.support.status import Status
-from jaxspline.support.types import EitherArray, Numbers, Result
+from jaxspline.support.types import EitherArray, Numbers
 
 MAX_DEGREE = 15
 # Of a dense design or penalty: 4 GB in float32.
@@ -87,11 +87,11 @@ class Basis(Batched):
         """
         raise NotImplementedError
 
-    def _in_bsplines(self, working: Array) -> tuple["Basis", Array]:
+    def _in_bsplines(self, working: Array) -> tuple[Basis, Array]:
         """One curve in B-splines, plain or periodic. Those two bases give `_differentiate`."""
         return self, working
 
-    def _differentiate(self, working: Array) -> tuple["Basis", Array]:
+    def _differentiate(self, working: Array) -> tuple[Basis, Array]:
         raise NotImplementedError
 
     def _valid(self, xp: ModuleType = jnp) -> Array:
@@ -272,7 +272,9 @@ class Basis(Batched):
         return False
 
 
-def at_points(function: Callable[[Basis, Array], Result], basis: Basis, points: Points) -> Result:
+def at_points[Result](
+    function: Callable[[Basis, Array], Result], basis: Basis, points: Points
+) -> Result:
     def one(basis: Basis, points: Points) -> Result:
         return function(basis, basis.origin.offsets(points, basis._cycle))
 

@@ -59,7 +59,7 @@ class BSplineBasis(Basis):
             self._set(offsets=self.offsets[..., np.r_[0, np.arange(1, last).repeat(copies), last]])
 
     @staticmethod
-    def _like(basis: Basis) -> "BSplineBasis":
+    def _like(basis: Basis) -> BSplineBasis:
         """The B-splines with another basis's knots, degree and extrapolation."""
         return BSplineBasis._assemble(**vars(basis))
 

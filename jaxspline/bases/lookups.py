@@ -127,4 +127,4 @@ class Lookups(Pytree):
     def unit(self, deriv: Orders) -> Array:
         """What takes the units of x out of this derivative."""
         ranges = [stop_gradient(axis.knots[-1] - axis.knots[0]) for axis in self.axes]
-        return functools.reduce(jnp.multiply, map(operator.pow, ranges, deriv))
+        return functools.reduce(jnp.multiply, map(operator.pow, ranges, deriv, strict=True))

@@ -47,7 +47,7 @@ class Penalty(NamedTuple):
     order: int
 
     @staticmethod
-    def checked(kind: str, order: int, basis: Space | None) -> "Penalty":
+    def checked(kind: str, order: int, basis: Space | None) -> Penalty:
         kind = one_of(kind, "penalty", ("derivative", "difference"))
         order = whole_number(order, "order", most=15)
         if basis is not None and kind == "derivative" and order > basis.degree:
@@ -58,7 +58,7 @@ class Penalty(NamedTuple):
         return Penalty(kind, order)
 
     @staticmethod
-    def bridging(degree: int) -> "Penalty":
+    def bridging(degree: int) -> Penalty:
         """What an unpenalized fit minimises where it has no data."""
         return Penalty("derivative", min(degree, 2)) if degree else Penalty("difference", 1)
 

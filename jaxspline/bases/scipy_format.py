@@ -1,8 +1,7 @@
 """To and from SciPy's `BSpline`."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
+lazy from scipy.interpolate import BSpline
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.bspline import BSplineBasis
@@ -10,14 +9,9 @@ from jaxspline.bases.periodic import PeriodicBasis, extend
 from jaxspline.data.origin import Origin
 from jaxspline.support.types import Numbers
 
-if TYPE_CHECKING:
-    from scipy.interpolate import BSpline
 
-
-def to_bspline(basis: Basis, working: Numbers, level: Origin) -> "BSpline":
+def to_bspline(basis: Basis, working: Numbers, level: Origin) -> BSpline:
     """From a B-spline or periodic basis with the batch shape of its coefficients."""
-    from scipy.interpolate import BSpline
-
     knots = basis.origin.shared_row(basis.offsets)
     degree, coef = basis.degree, level.in_float64(working)
     if basis.periodic:
@@ -35,7 +29,7 @@ def to_bspline(basis: Basis, working: Numbers, level: Origin) -> "BSpline":
     return BSpline(knots, coef, degree, extrapolates, axis=-1)
 
 
-def from_bspline(bspline: "BSpline") -> tuple[Basis, np.ndarray]:
+def from_bspline(bspline: BSpline) -> tuple[Basis, np.ndarray]:
     """A basis on SciPy's base interval, and the coefficients in it."""
     if not all(hasattr(bspline, name) for name in ("t", "c", "k", "extrapolate")):
         raise TypeError(

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+lazy from scipy.interpolate import BSpline
 
 from jaxspline.bases import scipy_format
 from jaxspline.bases.basis import Basis
@@ -37,10 +38,7 @@ from jaxspline.support.compiling import FEW_NUMBERS, compiled
 from jaxspline.support.devices import Argument
 from jaxspline.support.groups import Shortcut, map_in_groups
 from jaxspline.support.indexing import select
-from jaxspline.support.types import Numbers, Position, PyTree, Result
-
-if TYPE_CHECKING:
-    from scipy.interpolate import BSpline
+from jaxspline.support.types import Numbers, Position, PyTree
 
 
 class Spline(Curve):
@@ -113,7 +111,7 @@ class Spline(Curve):
         level = take(jnp.pad(levels, 1, constant_values=jnp.nan), find_piece(self.basis.offsets, x))
         return nan_unless(x == level, x)
 
-    def _simplified(self) -> "Spline":
+    def _simplified(self) -> Spline:
         """With one basis, if the host can see that a large batch holds copies of one."""
         batch, leaves = self.basis.batch_shape, jax.tree.leaves(self.basis)
         if (
@@ -127,17 +125,19 @@ class Spline(Curve):
         same = jax.tree.map(lambda leaf, row: (leaf == row).all(), basis, first)
         return self._replace(basis=first) if jax.tree.all(same) else self
 
-    def _nan_unless(self, ok: Array) -> "Spline":
+    def _nan_unless(self, ok: Array) -> Spline:
         return self._replace(working=nan_unless(ok, self.working))
 
-    def _select(self, positions: tuple[Position, ...]) -> "Spline":
+    def _select(self, positions: tuple[Position, ...]) -> Spline:
         def rows(tree: object, rank: int) -> PyTree:
             return select(tree, positions[len(positions) - rank :])
 
         own = rows((self.working, self.level), self.working.ndim - 1)
         return assemble_spline(rows(self.basis, len(self.basis.batch_shape)), *own)
 
-    def _map(self, function: Callable[..., Result], *arguments: tuple[PyTree, Shape]) -> Result:
+    def _map[Result](
+        self, function: Callable[..., Result], *arguments: tuple[PyTree, Shape]
+    ) -> Result:
         def one(basis: Basis, own: tuple[Array, Origin], *rest: object) -> Result:
             return function(assemble_spline(basis, *own), *rest)
 
@@ -158,11 +158,11 @@ class Spline(Curve):
             one, points, (basis, basis.batch_shape), own, *arguments, shortcut=with_one_basis
         )
 
-    def derivative(self, order: int = 1) -> "Spline":
+    def derivative(self, order: int = 1) -> Spline:
         """The derivative, as a spline of lower degree on the same knots."""
         return _derivative(self, whole_number(order, "order"))
 
-    def to_scipy(self) -> "BSpline":
+    def to_scipy(self) -> BSpline:
         """The same curve as a `scipy.interpolate.BSpline`, with dates as days since 1970.
 
         SciPy has no linear, constant or zero extrapolation, so those become NaN.
@@ -170,7 +170,7 @@ class Spline(Curve):
         return scipy_format.to_bspline(*_in_bsplines(self))
 
     @staticmethod
-    def from_scipy(bspline: "BSpline") -> "Spline":
+    def from_scipy(bspline: BSpline) -> Spline:
         """The same curve as a `scipy.interpolate.BSpline`, clamped or not, on its base interval."""
         return Spline(*scipy_format.from_bspline(bspline))
 

@@ -82,10 +82,10 @@ class Surface(Batched):
     def _values(self, points: Coordinates, deriv: Orders) -> Array:
         return _evaluate(self, points, deriv)
 
-    def _nan_unless(self, ok: Array) -> "Surface":
+    def _nan_unless(self, ok: Array) -> Surface:
         return self._replace(working=nan_unless(ok, self.working))
 
-    def _select(self, positions: tuple[Position, ...]) -> "Surface":
+    def _select(self, positions: tuple[Position, ...]) -> Surface:
         rank = len(positions)
         working, level = select(
             (self.working, self.level), positions[rank + 1 - self.working.ndim :]

@@ -3,20 +3,19 @@
 import dataclasses
 import datetime
 import decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+lazy import narwhals.stable.v2 as nw
+lazy from narwhals.stable.v2 import Series
 
 from jaxspline.data.dates import as_days
 from jaxspline.support.compiling import aligned_empty
 from jaxspline.support.pytree import static
 from jaxspline.support.types import EitherArray, Numbers
-
-if TYPE_CHECKING:
-    from narwhals.stable.v2 import Series
 
 # Anything that NumPy or JAX can turn into an array: lists, masked arrays, columns, dates.
 ArrayLike = Any
@@ -74,12 +73,10 @@ def read(values: ArrayLike, name: str, *, dates: bool = False) -> Values:
     return values
 
 
-def as_series(values: ArrayLike) -> "Series[Any] | None":
+def as_series(values: ArrayLike) -> Series[Any] | None:
     """A column of pandas, polars or pyarrow, or None for anything else."""
     if isinstance(values, _PLAIN):
         return None
-    import narwhals.stable.v2 as nw
-
     series = nw.from_native(values, series_only=True, pass_through=True)
     return series if isinstance(series, nw.Series) else None
 
@@ -124,8 +121,6 @@ def _is_table_with_times(values: ArrayLike) -> bool:
     """Beside numbers, polars would give NumPy the raw ticks of such columns."""
     if isinstance(values, _PLAIN):
         return False
-    import narwhals.stable.v2 as nw
-
     is_polars = nw.dependencies.is_polars_dataframe(values)
     return is_polars and any(own.is_temporal() for own in nw.from_native(values).schema.dtypes())
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+lazy from tqdm.auto import tqdm
 
 from jaxspline.support.batching import overlapping_starts
 from jaxspline.support.checks import whole_number
@@ -37,8 +38,6 @@ def in_chunks(
     >>> js.in_chunks(lambda y: js.smoothing_spline(x, y)(2), y, size=3, progress=False).round()
     array([ 2.,  7., 12., 17.], dtype=float32)
     """
-    from tqdm.auto import tqdm  # slow to import, and needed only here
-
     shapes: list[tuple[int, ...]] = [getattr(array, "shape", ()) for array in arrays]
     if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1 or not shapes[0][0]:
         raise ValueError(

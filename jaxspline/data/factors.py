@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from numpy.typing import NDArray
+lazy import narwhals.stable.v2 as nw
 
 from jaxspline.data.arrays import ArrayLike, Host, as_numpy, as_scalar, as_series, is_missing
 from jaxspline.data.dates import as_dates, as_days
@@ -33,11 +34,8 @@ def is_factor(values: ArrayLike) -> bool:
     on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values))
     if on_device or isinstance(values, Host):
         return False
-    if (series := as_series(values)) is not None:
-        import narwhals.stable.v2 as nw
-
-        if series.dtype not in (nw.String, nw.Object):
-            return series.dtype in (nw.Categorical, nw.Enum, nw.Boolean)
+    if (series := as_series(values)) is not None and series.dtype not in (nw.String, nw.Object):
+        return series.dtype in (nw.Categorical, nw.Enum, nw.Boolean)
     array = np.ma.compressed(as_numpy(values, "X"))
     if array.dtype.kind != "O":
         return array.dtype.kind in "bUT"

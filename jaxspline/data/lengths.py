@@ -1,7 +1,6 @@
 """Round lengths. Each new shape compiles, so one curve's data and queries are padded."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -9,8 +8,6 @@ import numpy as np
 from jaxspline.support.arrays import is_traced, near_host
 from jaxspline.support.compiling import sends_constants
 from jaxspline.support.types import EitherArray, Numbers, PyTree
-
-Tree = TypeVar("Tree")
 
 # Beyond the last, copying the data would cost more than the fit.
 LENGTHS = (
@@ -35,7 +32,7 @@ def round_length(length: int) -> int:
     return next((roomy for roomy in LENGTHS if roomy >= length), length)
 
 
-def padded(columns: Tree, *others: object, least: int = 0, repeat: bool = False) -> Tree:
+def padded[Tree](columns: Tree, *others: object, least: int = 0, repeat: bool = False) -> Tree:
     """Columns at a round length, if they are flat and at hand, and nothing else is traced.
 
     Args:
@@ -70,7 +67,7 @@ def trimmed(array: EitherArray, length: int, axis: int = 0) -> EitherArray:
     return placed_like(np.asarray(array)[index], array) if near_host(array) else array[index]
 
 
-def at_round_length(function: Callable[..., Tree], subject: PyTree, *queries: PyTree) -> Tree:
+def at_round_length[Tree](function: Callable[..., Tree], subject: PyTree, *queries: PyTree) -> Tree:
     """`function(subject, *queries)`, whose results have the queries on their first axis."""
     roomy = queries if subject.batch_shape else padded(queries, subject, repeat=True)
     results = function(subject, *roomy)

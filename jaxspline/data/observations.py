@@ -211,7 +211,7 @@ class Observations:
         return Origin.split(values, dtype, used, **options)
 
 
-def _typical(values: Numbers) -> EitherArray:
+def _typical(values: np.ndarray) -> EitherArray:
     """All but a few far values, such as outliers or the padding of absent rows."""
     ordered = np.sort(np.where(np.isfinite(values), values, np.nan), axis=-1)
     ordered[..., 0] = np.nan_to_num(ordered[..., 0])

@@ -37,7 +37,7 @@ class Points(Pytree):
     shifted: bool = static()
 
     @staticmethod
-    def exactly(x: Values, dtype: np.dtype) -> "Points":
+    def exactly(x: Values, dtype: np.dtype) -> Points:
         """In as many terms as it takes to keep every digit."""
         first = cast(x, dtype)
         if not isinstance(x, Host) or (x.remainder is None and x.value.itemsize <= dtype.itemsize):
@@ -66,7 +66,7 @@ class Origin(Pytree):
     period_error: EitherArray = None
 
     @staticmethod
-    def zero(shape: tuple[int, ...], dtype: np.dtype) -> "Origin":
+    def zero(shape: tuple[int, ...], dtype: np.dtype) -> Origin:
         return Origin(np.zeros(shape, dtype), np.zeros(shape, dtype), False)
 
     @staticmethod
@@ -77,7 +77,7 @@ class Origin(Pytree):
         *,
         periodic: bool = False,
         exact: bool = False,
-    ) -> tuple["Origin", EitherArray]:
+    ) -> tuple[Origin, EitherArray]:
         """An origin for each row of values, set by the entries `used`, and the offsets from it.
 
         Args:
@@ -103,7 +103,7 @@ class Origin(Pytree):
                 origin = origin._replace(period_error=cast(np.nan_to_num(error), dtype))
         return origin, cast(rounded, kept)
 
-    def in_precision(self, dtype: str) -> "Origin":
+    def in_precision(self, dtype: str) -> Origin:
         """The same number, with as much of it in `high` as this precision can hold."""
         high = nearest_in(self.high + self.low, dtype)
         return self._replace(high=high, low=(self.high - high) + self.low)

@@ -32,7 +32,7 @@ def pad_curves(rows: Iterable[ArrayLike]) -> np.ndarray:
         unit = min((column.dtype for column in filled), key=_UNITS.index)
         filled = [column.astype(unit) for column in filled]
     masked = any(isinstance(column, np.ma.MaskedArray) for column in filled)
-    values = (np.ma.concatenate if masked else np.concatenate)(filled)
+    values = np.ma.concatenate(filled) if masked else np.concatenate(filled)
     return _padded(values, np.array([column.size for column in columns]))
 
 
@@ -88,7 +88,7 @@ def _padded(values: Numbers, lengths: np.ndarray) -> np.ndarray:
             "batch of their own."
         )
     if isinstance(values, np.ma.MaskedArray):
-        batch = np.ma.masked_all(shape, values.dtype)
+        batch: np.ndarray = np.ma.masked_all(shape, values.dtype)
     else:
         batch = np.full(shape, "NaT" if values.dtype.kind == "M" else np.nan, values.dtype)
     batch[np.arange(shape[1]) < lengths[:, None]] = values

@@ -54,7 +54,7 @@ class Data(Pytree):
 
     def curve(
         self, columns: tuple[Points, ...], y: Array, level: Origin, weights: Array | None
-    ) -> "Data":
+    ) -> Data:
         """The data of one curve, from its share of the `arguments`."""
         return Data(columns, y, level, weights, self.precision, self.grid)
 
@@ -71,7 +71,7 @@ class Units(NamedTuple):
     weight_scale: Array
 
     @staticmethod
-    def of(origin: Origin, y_range: Range, heaviest: Array, levelled: bool) -> "Units":
+    def of(origin: Origin, y_range: Range, heaviest: Array, levelled: bool) -> Units:
         least, greatest = y_range
         centre = far_offset(least, greatest) if levelled else jnp.zeros_like(least)
         y_scale = binade(jnp.maximum(greatest - centre, centre - least))
@@ -99,7 +99,7 @@ class Response(NamedTuple):
         y, weights = (part.astype(self.scale.dtype) for part in self[:2])
         return jnp.where(weights > 0, y - self.centre, 0) * (1 / self.scale), weights
 
-    def without_y(self, like: Array) -> "Response":
+    def without_y(self, like: Array) -> Response:
         """Zeros in place of y, which `vmap` batches only as it does `like` and the weights."""
         zero = np.zeros((), self.scale.dtype)
         return Response(
@@ -169,7 +169,7 @@ class Sample(Pytree):
             return Totals(self.n, self.units, jnp.zeros_like(self.n))
         return Totals(self.n, self.units, jnp.log(jnp.where(self.present, self.weights, 1)).sum())
 
-    def reweighted(self, y: Array, weights: Array) -> "Sample":
+    def reweighted(self, y: Array, weights: Array) -> Sample:
         """The same clean x with a working response and weights, in units that suit those."""
         used = weights > 0
         fault = first_fault((used & ~(jnp.isfinite(y) & jnp.isfinite(weights)), Status.NOT_FINITE))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy import narwhals.stable.v2 as nw
 
 from jaxspline.data.arrays import ArrayLike, Values, as_numpy, read
 from jaxspline.support.compiling import sends_constants
@@ -99,8 +100,6 @@ def _named_columns(X: ArrayLike) -> list[tuple[object, ArrayLike]] | None:
         return None
     if isinstance(X, OrderedDict):
         return list(X.items())
-    import narwhals.stable.v2 as nw
-
     try:
         frame = nw.from_native(X, eager_only=True, pass_through=True)
     except nw.exceptions.DuplicateError:  # narwhals cannot hold a repeated column

@@ -71,7 +71,7 @@ class Additive(TermModel):
         term_df -= jnp.eye(len(sizes))[0]  # the intercept belongs to no term
         # Nothing is known of a level that no observation has.
         terms = by_term(self.basis.groups, self.basis.axes)
-        unknown = np.repeat([axes[0]._only_at_knots for axes in terms], sizes) & (means == 0)
+        unknown = (means == 0) & np.repeat([axes[0]._only_at_knots for axes in terms], sizes)
         coef, level = nan_unless(~unknown, solution.coef), posed.totals.units.level
         surface = Surface._assemble(basis=self.basis, working=coef, level=level)
         return surface, TermPosterior(*nan_unless(ok, (solution.covariance_root, term_df)), means)

@@ -19,7 +19,6 @@ from jaxspline.support.compiling import compiled, fetch, under_trace
 from jaxspline.support.devices import Argument, is_sharded
 from jaxspline.support.float64 import in_float64, widened
 from jaxspline.support.groups import Shortcut, map_in_groups
-from jaxspline.support.types import Result
 
 
 def fit_curves(
@@ -59,7 +58,7 @@ def _fit_batch(
     return map_curves(one, method, data, smoothness, (objective, losses), share=share)
 
 
-def map_curves(
+def map_curves[Result](
     function: Callable[..., Result],
     method: Method,
     data: Data,

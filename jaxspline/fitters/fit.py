@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from statistics import NormalDist
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -41,8 +41,6 @@ from jaxspline.support.indexing import Batched
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status
 from jaxspline.support.types import Numbers, PyTree
-
-AnyFit = TypeVar("AnyFit", bound="Fit")
 
 
 class Posterior(Protocol):
@@ -250,7 +248,7 @@ def raise_if_failed(status: Array, on_host: bool) -> None:
         raise ValueError(Status(code).message)
 
 
-def as_given(fit: AnyFit, length: int, on_host: bool) -> AnyFit:
+def as_given[AnyFit: Fit](fit: AnyFit, length: int, on_host: bool) -> AnyFit:
     """Raise if that is due, and show no weights of padding."""
     raise_if_failed(fit.code, on_host)
     return fit._map_weights(partial(trimmed, length=length, axis=-1))

@@ -17,7 +17,7 @@ from jax.lax import stop_gradient
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.lookups import Lookups, by_term
 from jaxspline.data.sample import Data, clean
-from jaxspline.fitters.fit import AnyFit, Fit
+from jaxspline.fitters.fit import Fit
 from jaxspline.likelihoods.objective import Objective
 from jaxspline.selection.detail import Detail, find_detail
 from jaxspline.support.arrays import nan_unless, out_of_reach, safe_divide
@@ -36,7 +36,7 @@ MOST_FUNCTIONS, MOST_ENTRIES = 2500, 2**28
 Spans = tuple[int | None, ...]
 
 
-def grown(
+def grown[AnyFit: Fit](
     fit_on: Callable[[Spans], tuple[AnyFit, Array | None]],
     spans: Spans,
     together: bool = False,
@@ -77,7 +77,7 @@ def _finer(fit: Fit, spans: Spans, halvings: np.ndarray, room: int) -> Spans:
 
 
 @compiled
-def _unless_settled(
+def _unless_settled[AnyFit: Fit](
     unsettled: EitherArray, larger: AnyFit, halvings: Array, fit: AnyFit
 ) -> tuple[AnyFit, Array]:
     """The settled curves keep their fits, on knots that are padded with copies of the last."""
@@ -107,7 +107,7 @@ def _unless_settled(
     return jax.tree.map(choose, (larger, halvings), (fit, 0 * halvings))
 
 
-def examined(
+def examined[AnyFit: Fit](
     fit: AnyFit, data: Data, objective: Objective | None, spans: Spans
 ) -> tuple[AnyFit, Array]:
     """The fit, unless it has clearly missed detail, and the halvings that each column wants."""
@@ -116,7 +116,7 @@ def examined(
 
 
 @partial(compiled, brief_up_to=8 * FEW_NUMBERS, static_argnames="grows")
-def _examined(
+def _examined[AnyFit: Fit](
     fit: AnyFit, data: Data, objective: Objective | None, grows: tuple[bool, ...]
 ) -> tuple[AnyFit, Array]:
     def one(fit: AnyFit, objective: Objective | None, *fields: PyTree) -> tuple[AnyFit, Array]:
@@ -127,7 +127,7 @@ def _examined(
     return map_in_groups(one, 4 * data.y.shape[-1], *settings, *data.arguments())
 
 
-def _refused_if(missed: Array, fit: AnyFit) -> AnyFit:
+def _refused_if[AnyFit: Fit](missed: Array, fit: AnyFit) -> AnyFit:
     return fit._replace(
         spline=fit.spline._nan_unless(~missed),
         **nan_unless(

@@ -62,9 +62,7 @@ class CoefficientPosterior(NamedTuple):
     limit: Array
 
     @staticmethod
-    def of(
-        root: Array, solver: TermSolver, log_lam: Array, precision: str
-    ) -> "CoefficientPosterior":
+    def of(root: Array, solver: TermSolver, log_lam: Array, precision: str) -> CoefficientPosterior:
         """Near lam = 0, what the data leave free has a variance that is all but infinite.
 
         It is shrunk until its rounding error cannot swamp the variance at the data.

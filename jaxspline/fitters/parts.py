@@ -17,12 +17,12 @@ from jaxspline.selection.smoothness import Smoothness
 from jaxspline.support.arrays import is_traced
 from jaxspline.support.batching import Shape, batch_shape, overlapping_starts
 from jaxspline.support.compiling import compiled
-from jaxspline.support.types import PyTree, Result
+from jaxspline.support.types import PyTree
 
 PART_POINTS = 2**23
 
 
-def fit_in_parts(
+def fit_in_parts[Result](
     fit: Callable[[Observations, Smoothness, Any], Result],
     observations: Observations,
     smoothness: Smoothness,
@@ -71,6 +71,6 @@ def fit_in_parts(
 
 
 @partial(compiled, static_argnames="axis", donate_argnames="results")
-def _place(results: Result, part: Result, start: int, axis: int) -> Result:
+def _place[Result](results: Result, part: Result, start: int, axis: int) -> Result:
     place = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=axis)
     return jax.tree.map(place, results, part)

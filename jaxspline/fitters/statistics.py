@@ -28,7 +28,7 @@ class Statistics(NamedTuple):
     weights: Array | None = None
 
     @staticmethod
-    def of(**numbers: Array | None) -> "Statistics":
+    def of(**numbers: Array | None) -> Statistics:
         """From numbers as users see them."""
         return Statistics(**{name: _swap(own, hide=True) for name, own in numbers.items()})
 
@@ -42,7 +42,7 @@ def _swap(values: EitherArray, hide: bool) -> EitherArray:
         return values
     if not near_host(values):
         return _swap_on_device(values, hide)
-    on_host = np.asarray(values)  # where a new length compiles nothing
+    on_host: np.ndarray = np.asarray(values)  # where a new length compiles nothing
     if not (np.isnan(on_host) if hide else on_host == -np.inf).any():
         return values
     with jax.ensure_compile_time_eval():

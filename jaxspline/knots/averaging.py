@@ -66,7 +66,7 @@ def average(ground: Ground, room: int, most_knots: Array) -> Average:
         return refinement(unit_basis(own, degree), unit_basis(knots, degree))
 
     changes = jnp.stack([on_all_knots(even)] * len(orders)), jax.vmap(on_all_knots)(sets.knots)
-    parts = map(_weighted, changes, (smooth, sets.estimate), (of_smooth, of_sets))
+    parts = map(_weighted, changes, (smooth, sets.estimate), (of_smooth, of_sets), strict=True)
     coef, roots, df = zip(*parts, strict=True)
     estimate = Estimate(coef[0] + coef[1], jnp.hstack(roots), df[0] + df[1], jnp.nan * df[0])
     for_knots = (of_sets * sets.n_interior.astype(even.dtype)).sum()

@@ -31,7 +31,7 @@ class Ground(NamedTuple):
     degree: int
 
     @staticmethod
-    def of(samples: Sample, degree: int, ends: tuple[Array, Array] | None = None) -> "Ground":
+    def of(samples: Sample, degree: int, ends: tuple[Array, Array] | None = None) -> Ground:
         """From a row for each curve. Points beyond the ends are left out."""
         present = samples.present & (samples.status == 0)[:, None]
         lo, hi = ends or (
@@ -63,7 +63,7 @@ class Ground(NamedTuple):
         # Ties in x must not make knots coincide.
         return jnp.where(fractions < 1, knots + 1e-12 * (fractions - knots), 1)
 
-    def with_noise(self, variance: Array) -> "Ground":
+    def with_noise(self, variance: Array) -> Ground:
         """With a prior that neighbouring coefficients differ by about the range of y."""
         extents = extent(self.curves.y, self.curves.weights > 0)
         stiffness = jnp.fmax(self.curves.stiffness, safe_divide(variance, extents**2))

@@ -56,8 +56,8 @@ def irls(
     log_factor = math.log(objective.lam_factor)
     inputs = _Inputs(regressor, objective, smoothness.times(-log_factor), sample, cases, fault)
     lams = smoothness.value.shape
-    start = stop_gradient(objective).start(stop_gradient(cases), lams)
-    last, converged, (outcome, weights) = _iterate(inputs, *start, jnp.full(lams, jnp.nan))
+    point, memory = stop_gradient(objective).start(stop_gradient(cases), lams)
+    last, converged, (outcome, weights) = _iterate(inputs, point, memory, jnp.full(lams, jnp.nan))
     scores = outcome.scores()._replace(weights=weights)
     scores = objective.scores(cases, last.point, last.memory[0], outcome, scores)
 

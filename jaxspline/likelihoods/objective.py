@@ -70,7 +70,7 @@ class Regression(NamedTuple):
 class ExactStage(NamedTuple):
     """An objective that is to finish the curve at the lam found, and its first memory."""
 
-    objective: "Objective"
+    objective: Objective
     memory: Memory
     # Whether the default does better to keep the curve that it has.
     needless: Array
@@ -103,7 +103,7 @@ class Objective(Pytree):
         """A status that says whether the data suit it."""
         return first_fault()
 
-    def prepare(self, sample: Sample, cases: Cases) -> tuple["Objective", Cases]:
+    def prepare(self, sample: Sample, cases: Cases) -> tuple[Objective, Cases]:
         """Do whatever is done once and has derivatives."""
         return self, cases
 

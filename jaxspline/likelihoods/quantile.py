@@ -64,7 +64,7 @@ class _Survey(NamedTuple):
     sites: Array
 
     @staticmethod
-    def of(series: Series, weights: Array) -> "_Survey":
+    def of(series: Series, weights: Array) -> _Survey:
         extent, weights = Extent.of(series), take(weights, series.order)
         # Averaged, so that an outlier which is its own window's median still stands out.
         curve = stop_gradient(jnp.nanmean(windows(series.running_median(15), 5), axis=-1))

@@ -41,7 +41,7 @@ class Extent(NamedTuple):
     negligible: Array
 
     @staticmethod
-    def of(series: Series) -> "Extent":
+    def of(series: Series) -> Extent:
         y, ordered = series.y, sort(series.y)
         median, gaps = of_sorted(ordered, 0.5), jnp.diff(ordered, append=jnp.nan)
         distances = abs(y - median)

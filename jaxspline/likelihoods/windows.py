@@ -18,7 +18,7 @@ class Series(NamedTuple):
     n: Array
 
     @staticmethod
-    def of(x: Array, cases: Cases) -> "Series":
+    def of(x: Array, cases: Cases) -> Series:
         order = device_order(jnp.where(cases.present, x, jnp.inf), jnp.ones_like(cases.present))
         y = nan_unless(cases.present, cases.y)
         return Series(order, take(x, order), take(y, order), cases.n)

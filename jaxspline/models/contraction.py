@@ -97,7 +97,7 @@ class _Tables(NamedTuple):
     live: Live
 
     @staticmethod
-    def of(basis: Basis, even: bool) -> "_Tables":
+    def of(basis: Basis, even: bool) -> _Tables:
         def one(basis: Basis) -> tuple[Frame, Live]:
             return basis._frame(), basis._live(basis._frame())
 

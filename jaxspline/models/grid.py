@@ -82,7 +82,7 @@ def subdivided(knots: Numbers, parts: int) -> Numbers:
     return np.c_[(knots[:, :-1, None] + gaps[..., None] * fractions)[:, kept], knots[:, -1]]
 
 
-def adapted(basis: Basis, rows: Numbers, n_interior: int) -> Numbers:
+def adapted(basis: Basis, rows: np.ndarray, n_interior: int) -> Numbers:
     """Knots near the quantiles of each row of offsets, or even ones where it has no spread."""
     lo, hi = np.asarray(basis.offsets, float)[:, [0, -1]].T
     rows = np.where(np.isfinite(rows), rows, np.nan)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial, singledispatch
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
+lazy from scipy.interpolate import PPoly
 
 from jaxspline.data.arrays import ArrayLike, Host, Values, cast, precision, read
 from jaxspline.data.lengths import at_round_length
@@ -40,10 +41,7 @@ from jaxspline.support.devices import Argument
 from jaxspline.support.float64 import nearest_in
 from jaxspline.support.groups import Shortcut, map_in_groups
 from jaxspline.support.indexing import Batched
-from jaxspline.support.types import EitherArray, Numbers, PyTree, Result
-
-if TYPE_CHECKING:
-    from scipy.interpolate import PPoly
+from jaxspline.support.types import EitherArray, Numbers, PyTree
 
 
 class Curve(Batched):
@@ -68,7 +66,9 @@ class Curve(Batched):
         """One curve, or a derivative, at these offsets and without its level."""
         raise NotImplementedError
 
-    def _map(self, function: Callable[..., Result], *arguments: tuple[PyTree, Shape]) -> Result:
+    def _map[Result](
+        self, function: Callable[..., Result], *arguments: tuple[PyTree, Shape]
+    ) -> Result:
         """`function(curve, *arguments)` for each curve of the batch."""
         return map_batch(function, (self, self.batch_shape), *arguments)
 
@@ -96,17 +96,17 @@ class Curve(Batched):
     def _values(self, points: Points, deriv: int) -> Array:
         return _evaluate(self, points, deriv)
 
-    def _simplified(self) -> "Curve":
+    def _simplified(self) -> Curve:
         """The same curves, in a form that takes less compiling."""
         return self
 
-    def _nan_unless(self, ok: Array) -> "Curve":
+    def _nan_unless(self, ok: Array) -> Curve:
         raise NotImplementedError
 
     def _offsets(self, points: Points) -> Array:
         return self._origin.offsets(points, self._cycle)
 
-    def _map_points(self, function: Callable[..., Result], *queries: PyTree) -> Result:
+    def _map_points[Result](self, function: Callable[..., Result], *queries: PyTree) -> Result:
         """`function(curve, *queries)` for each curve and its own share of the queries."""
         curve, *queries = common_precision((self, *queries))  # type: ignore[assignment]
         return curve._map(function, *with_queries(self.batch_shape, *queries))
@@ -124,11 +124,11 @@ class Curve(Batched):
         evaluate = partial(_evaluate, deriv=self._read_deriv(deriv))
         return at_round_length(evaluate, self._simplified(), self._locate(x))
 
-    def derivative(self, order: int = 1) -> "Curve":
+    def derivative(self, order: int = 1) -> Curve:
         """The derivative as a curve, outside the knots too."""
         return _derivative(self, whole_number(order, "order"))
 
-    def antiderivative(self) -> "PiecewisePolynomial":
+    def antiderivative(self) -> PiecewisePolynomial:
         """The antiderivative that is zero at the first knot, outside the knots too."""
         return _antiderivative(self)
 
@@ -272,17 +272,19 @@ class PiecewisePolynomial(Curve):
             pieces = pieces._replace(knots=jnp.where(moves, inwards(knots), knots))
         return calculus.evaluate(pieces, x, deriv)
 
-    def _on_rounded_knots(self, precision: str) -> "PiecewisePolynomial":
+    def _on_rounded_knots(self, precision: str) -> PiecewisePolynomial:
         """The same polynomials, expanded about the knots that this precision can hold."""
         pieces, knots = self.pieces, nearest_in(self.pieces.knots, precision)
         moved = ((knots - pieces.knots) / pieces.frame.scale).astype(self.dtype)
         coef = powers.taylor(pieces.coef, jnp.concatenate([moved[:1], moved]))
         return self._replace(pieces=pieces._replace(knots=knots, coef=coef))
 
-    def _nan_unless(self, ok: Array) -> "PiecewisePolynomial":
+    def _nan_unless(self, ok: Array) -> PiecewisePolynomial:
         return self._replace(pieces=self.pieces._replace(coef=nan_unless(ok, self.pieces.coef)))
 
-    def _map(self, function: Callable[..., Result], *arguments: tuple[PyTree, Shape]) -> Result:
+    def _map[Result](
+        self, function: Callable[..., Result], *arguments: tuple[PyTree, Shape]
+    ) -> Result:
         """Each curve's tables are as large as its data, so a batch goes in groups."""
         if not self.batch_shape:
             return super()._map(function, *arguments)
@@ -303,7 +305,7 @@ class PiecewisePolynomial(Curve):
         points = max(self.pieces.knots.shape[-1], largest_row(*arguments))
         return map_in_groups(function, points, own, *arguments, shortcut=with_shared_knots)
 
-    def to_scipy(self) -> "PPoly":
+    def to_scipy(self) -> PPoly:
         """The same curve as a `scipy.interpolate.PPoly`, with a span for each tail."""
         drift_terms = None if self.pieces.drift is None else self.pieces.drift.shape[-1]
         return to_ppoly(

@@ -25,7 +25,7 @@ class Pieces(NamedTuple):
     coef: Array
     drift: Array | None = None
 
-    def expanded(self) -> "Pieces":
+    def expanded(self) -> Pieces:
         """With a full frame. To save memory, no anchors means the left knots, with one scale."""
         if self.frame.anchor is not None:
             return self

@@ -1,19 +1,13 @@
 """To SciPy's `PPoly`."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
+lazy from scipy.interpolate import PPoly
 
 from jaxspline.support.types import Numbers
 
-if TYPE_CHECKING:
-    from scipy.interpolate import PPoly
 
-
-def to_ppoly(knots: Numbers, coef: Numbers, drift_terms: int | None) -> "PPoly":
+def to_ppoly(knots: Numbers, coef: Numbers, drift_terms: int | None) -> PPoly:
     """From rising powers about each piece's left knot. Each tail becomes a span of its own."""
-    from scipy.interpolate import PPoly
-
     wide = np.flatnonzero(np.diff(knots) > 0)
     breaks, spans = np.r_[knots[wide], knots[-1]], coef[..., wide + 1, :]
     extrapolate: bool | str = True

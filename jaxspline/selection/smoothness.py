@@ -35,7 +35,7 @@ class Smoothness(Pytree):
     @staticmethod
     def read(
         lam: ArrayLike | str | None, df: ArrayLike | None, dtype: np.dtype, joint: bool = False
-    ) -> "Smoothness":
+    ) -> Smoothness:
         if df is not None:
             if lam is not None:
                 raise ValueError(f"give lam or df, not both; found lam={lam!r} and df={df!r}.")
@@ -79,12 +79,12 @@ class Smoothness(Pytree):
         """Whether this IRLS step may choose lam by Laplace REML."""
         return self.noise is not None and self.noise.correction is not None and self.by_data
 
-    def times(self, log_factor: float) -> "Smoothness":
+    def times(self, log_factor: float) -> Smoothness:
         if not (self.given and log_factor):
             return self
         return Smoothness("log_lam", self.given_log_lam() + log_factor)
 
-    def in_step(self, noise: Noise | None, log_lam: Array, stays: Array) -> "Smoothness":
+    def in_step(self, noise: Noise | None, log_lam: Array, stays: Array) -> Smoothness:
         """For an IRLS step, whose working data may have a known noise."""
         return self if self.given else self._replace(noise=noise, previous=(log_lam, stays))
 

@@ -23,7 +23,7 @@ class Widening(NamedTuple):
     sites: Array | None = None
 
     @staticmethod
-    def of_default(summary: Summary, sizes: Sizes, estimated: Array | float = 1.0) -> "Widening":
+    def of_default(summary: Summary, sizes: Sizes, estimated: Array | float = 1.0) -> Widening:
         """For a noise that rests on few residuals, and a lam that rests on few bends.
 
         The first factor is about the ratio of Student's t to the normal at 95%, which it equals at

@@ -27,7 +27,7 @@ class Band(NamedTuple):
     penalty: Array
 
     @staticmethod
-    def of(lookup: Lookup, x: Array, penalty: Array) -> "Band":
+    def of(lookup: Lookup, x: Array, penalty: Array) -> Band:
         piece, values, _ = lookup.at(x, 0)
         size, width = lookup.size, values.shape[-1]
         return Band(take(lookup.indices[:, 0], piece), values, _as_band(penalty, size, width))

@@ -36,7 +36,7 @@ class Scattered(Pytree):
     x: tuple[Array, ...]
 
     @staticmethod
-    def of(lookups: Lookups, x: tuple[Array, ...], grid: Sequence[Array] = ()) -> "Scattered":
+    def of(lookups: Lookups, x: tuple[Array, ...], grid: Sequence[Array] = ()) -> Scattered:
         """The quickest design for these points, which may be all combinations of a grid's axes."""
         if grid:
             pairs = zip(lookups.axes, grid, strict=True)

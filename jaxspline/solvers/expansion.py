@@ -27,7 +27,7 @@ class Expansion(NamedTuple):
     bends: Array
 
     @staticmethod
-    def of(system: System, log_lam: Array) -> "Expansion":
+    def of(system: System, log_lam: Array) -> Expansion:
         """A search needs fewer digits than `factorise` gives, and R alone takes half as long."""
         each, sizes = system.lams(log_lam)[:, None] * system.stiffness, system.sizes
         penalty = each.sum(axis=0)

@@ -73,7 +73,7 @@ class System(NamedTuple):
     @staticmethod
     def of(
         triangle: Triangle, terms: Terms, n: Array, precision: str, aliased: Array | None = None
-    ) -> "System":
+    ) -> System:
         """Change to the terms' unknowns, and find which are aliased unless that is given."""
         factor, columns, free = triangle.factor, terms.columns(), terms.free()
         noise = triangle.resolution * (matmul(abs(factor), abs(columns[:, free])) ** 2).sum(axis=0)

@@ -55,7 +55,7 @@ class Spans(NamedTuple):
     present: Array
 
     @staticmethod
-    def of(lookup: Lookup, x: Array, present: Array) -> "Spans":
+    def of(lookup: Lookup, x: Array, present: Array) -> Spans:
         if lookup.periodic:
             x = wrap(lookup.knots, jnp.where(present, x, 0).astype(float))
         return Spans(lookup, x, find_piece_compactly(lookup.breaks, x.astype(float)), present)

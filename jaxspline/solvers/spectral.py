@@ -95,7 +95,7 @@ class Decomposition(NamedTuple):
     size: Array
 
     @staticmethod
-    def of(system: System) -> "Decomposition":
+    def of(system: System) -> Decomposition:
         """The penalty is the identity on the unknowns that follow the free ones."""
         null_space, sizes = system.null_space, system.sizes
         count = null_space.rows.shape[1]

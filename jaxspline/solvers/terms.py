@@ -73,7 +73,7 @@ class TermSolver(NamedTuple):
     @staticmethod
     def of(
         triangle: Triangle, terms: Terms, n: Array, precision: str, aliased: Array | None = None
-    ) -> "TermSolver":
+    ) -> TermSolver:
         system = System.of(triangle, stop_gradient(terms), n, precision, aliased)
         return TermSolver(system, triangle, jnp.asarray(terms.owners()))
 
@@ -86,7 +86,7 @@ class TermSolver(NamedTuple):
     def sizes(self) -> Sizes:
         return self.system.sizes
 
-    def at(self, log_lam: Array, modes: "Modes | None" = None) -> Self:
+    def at(self, log_lam: Array, modes: Modes | None = None) -> Self:
         """Factorised at this lam, from the modes if they are exact enough there."""
         system, log_lam = self.system, stop_gradient(log_lam)
         lams = system.lams(log_lam)
@@ -119,7 +119,7 @@ class TermSolver(NamedTuple):
         assert self.rows
         return _leave_one_out(self.rows, *self.solve(log_lam)[:2])
 
-    def modes(self) -> "Modes":
+    def modes(self) -> Modes:
         """For a model with one penalty."""
         return Modes(self.system, Decomposition.of(self.system), stop_gradient(self.rows))
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +12,6 @@ from jax.lax import stop_gradient
 from jaxspline.support.devices import varying_like
 from jaxspline.support.types import Numbers, PyTree
 
-Tree = TypeVar("Tree")
-Inputs = TypeVar("Inputs")
 # Some leaves of a tree, by their positions.
 Leaves = dict[int, Array]
 
@@ -37,7 +34,7 @@ def with_value(exact: Array, differentiable: Array) -> Array:
     return stop_gradient(exact) + variation(differentiable)
 
 
-def with_derivatives(value: Tree, formula: Callable[..., Tree], *inputs: object) -> Tree:
+def with_derivatives[Tree](value: Tree, formula: Callable[..., Tree], *inputs: object) -> Tree:
     """`value`, with the derivatives of `formula(*inputs)`, which is traced only if they are taken.
 
     The formula must not close over traced values.
@@ -56,7 +53,7 @@ def with_derivatives(value: Tree, formula: Callable[..., Tree], *inputs: object)
     return attach(stop_gradient(value), inputs)
 
 
-def jvp_of_moving(
+def jvp_of_moving[Inputs, Tree](
     function: Callable[[Inputs], Tree], inputs: Inputs, tangents: Inputs
 ) -> tuple[Tree, Tree]:
     """`jax.jvp` in only those leaves whose tangents are not symbolic zeros."""
@@ -64,7 +61,7 @@ def jvp_of_moving(
     return jax.jvp(lambda moving: function(rebuild(moving)), (moving,), (changes,))
 
 
-def split_moving(
+def split_moving[Inputs](
     inputs: Inputs, tangents: Inputs
 ) -> tuple[Leaves, Leaves, Callable[[Leaves], Inputs]]:
     """The leaves that have tangents, those tangents, and a function that puts such leaves back."""
@@ -79,7 +76,7 @@ def split_moving(
     return {i: leaves[i] for i in changes}, changes, rebuild
 
 
-def batched_like(tree: Tree, others: object) -> Tree:
+def batched_like[Tree](tree: Tree, others: object) -> Tree:
     """The same values, batched by `vmap` if any of the others is.
 
     A function and its derivative rule must have the same results batched.
@@ -96,7 +93,7 @@ def _never(leaves: list[Array]) -> Array:
 _never.def_vmap(lambda size, batched, leaves: (lax.broadcast(_never(leaves), (size,)), True))
 
 
-def stop_gradient_unless(ok: Array, tree: Tree) -> Tree:
+def stop_gradient_unless[Tree](ok: Array, tree: Tree) -> Tree:
     """Cut derivatives where `ok` is false, so that no NaN flows back from a failed curve."""
 
     def gate(leaf: Array) -> Array:
@@ -105,12 +102,12 @@ def stop_gradient_unless(ok: Array, tree: Tree) -> Tree:
     return jax.tree.map(gate, tree)
 
 
-def nan_unless(ok: Array, tree: Tree) -> Tree:
+def nan_unless[Tree](ok: Array, tree: Tree) -> Tree:
     """NaN in every leaf where `ok` is false; such entries take no cotangent."""
     return jax.tree.map(lambda leaf: jnp.where(ok, leaf, jnp.nan), tree)
 
 
-def either(condition: Array, first: Tree, second: Tree) -> Tree:
+def either[Tree](condition: Array, first: Tree, second: Tree) -> Tree:
     """`jnp.where`, for each leaf."""
     return jax.tree.map(partial(jnp.where, condition), first, second)
 
@@ -147,7 +144,7 @@ def _for_any_curve(flag: Array) -> Array:
 _for_any_curve.def_vmap(lambda size, batched, flags: (_for_any_curve(flags.any(axis=0)), False))
 
 
-def only_if(needed: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+def only_if[Tree](needed: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
     """`compute()` where needed, for work that is rare.
 
     Under `vmap` a plain `cond` always runs both branches. This runs only if a curve needs it.
@@ -177,7 +174,7 @@ def pinned(array: Array) -> Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _computed_once(array: Array, everywhere: bool) -> Array:
-    """JAX 0.10's CPU fuses across `optimization_barrier`, but not across a loop that never runs."""
+    """The CPU fuses across `optimization_barrier`, but not across a loop that never runs."""
 
     def through_loop(array: Array) -> Array:
         never = lax.optimization_barrier(jnp.bool_(False))
@@ -224,7 +221,7 @@ def near_host(values: object) -> bool:
     return not is_traced(values) and [device.platform for device in values.devices()] == ["cpu"]
 
 
-def common_precision(tree: Tree) -> Tree:
+def common_precision[Tree](tree: Tree) -> Tree:
     """Cast the floating leaves to the widest precision among them."""
     floats = [leaf.dtype for leaf in jax.tree.leaves(tree) if is_float(leaf)]
     dtype = max(floats, key=lambda dtype: dtype.itemsize)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxspline.support.devices import Argument, Shape, on_own_devices
-from jaxspline.support.types import EitherArray, PyTree, Result
+from jaxspline.support.types import EitherArray, PyTree
 
 
 def batch_shape(**shapes: Shape) -> Shape:
@@ -26,12 +26,12 @@ def batch_shape(**shapes: Shape) -> Shape:
         ) from None
 
 
-def map_batch(function: Callable[..., Result], *arguments: Argument) -> Result:
+def map_batch[Result](function: Callable[..., Result], *arguments: Argument) -> Result:
     """Map over `(tree, batch shape)` pairs. What is shared along an axis is not copied."""
     return on_own_devices(partial(vmapped, function), *arguments)
 
 
-def vmapped(function: Callable[..., Result], *arguments: Argument) -> Result:
+def vmapped[Result](function: Callable[..., Result], *arguments: Argument) -> Result:
     """`map_batch` on one device."""
     batch = jnp.broadcast_shapes(*(shape for _, shape in arguments))
     if not batch:
@@ -50,7 +50,9 @@ def vmapped(function: Callable[..., Result], *arguments: Argument) -> Result:
     return jax.vmap(inner, in_axes=axes)(*trees)
 
 
-def map_alike(function: Callable[[PyTree], Result], trees: Sequence[PyTree]) -> list[Result]:
+def map_alike[Result](
+    function: Callable[[PyTree], Result], trees: Sequence[PyTree]
+) -> list[Result]:
     """`map`, with the trees of one structure and shape side by side, so that they compile once."""
     kinds: dict[Hashable, list[int]] = {}
     for place, tree in enumerate(trees):

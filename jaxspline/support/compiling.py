@@ -4,21 +4,22 @@ import functools
 import math
 import os
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core
 from numpy.typing import DTypeLike
 
-from jaxspline.support.types import Numbers, Result
+from jaxspline.support.types import Numbers
 
-Arguments = ParamSpec("Arguments")
 # A pass over this many numbers takes less time, even unoptimised, than the call that starts it.
 FEW_NUMBERS = 1000
 
 
-def sends_constants(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def sends_constants[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """Let a function take knots, origins, lam and indices past the user's transfer guard.
 
     They go to the device on purpose, as do any NumPy data that the user gave. `jax.device_put`
@@ -33,7 +34,7 @@ def sends_constants(function: Callable[Arguments, Result]) -> Callable[Arguments
     return call
 
 
-def compiled(
+def compiled[**Arguments, Result](
     function: Callable[Arguments, Result], *, brief_up_to: int = 0, **options: Any
 ) -> Callable[Arguments, Result]:
     """`jax.jit`, for a function that is called from the host with our own NumPy constants.
@@ -66,9 +67,6 @@ def _quick_options(brief: bool, small: bool) -> dict[str, int | bool | str]:
     options: dict[str, int | bool | str] = {"xla_backend_optimization_level": 0 if brief else 1}
     if small:  # this pass makes three kernels of each sum, which only long ones repay
         options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
-    if jax.__version_info__ < (0, 11):  # the older code generator takes half as long
-        options["xla_cpu_use_fusion_emitters"] = False
-        options["xla_cpu_parallel_codegen_split_count"] = 1 if brief else 8
     users, on_cpu = os.environ.get("XLA_FLAGS", ""), jax.default_backend() == "cpu"
     return {name: value for name, value in options.items() if on_cpu and name not in users}
 

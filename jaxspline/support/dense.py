@@ -5,35 +5,23 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
 from jax.lax import stop_gradient
 from jax.scipy.linalg import cho_factor, cho_solve, solve_triangular
 
 from jaxspline.support.arrays import matmul
-from jaxspline.support.types import Result
 
 
-def _one_at_a_time(factorise: Callable[[Array], Result]) -> Callable[[Array], Result]:
-    """Make `vmap` loop over the matrices on the CPU.
-
-    There, a batched LAPACK call before JAX 0.12 holds one thread of the pool while it waits for the
-    others, so as many concurrent calls as there are cores hang for ever.
-    """
-    if jax.__version_info__ >= (0, 12):
-        return lambda matrix: factorise(stop_gradient(matrix))
-    looping = sequential_vmap(factorise)
-    return lambda matrix: lax.platform_dependent(
-        stop_gradient(matrix), cpu=looping, default=factorise
-    )
+def _constant[Result](factorise: Callable[[Array], Result]) -> Callable[[Array], Result]:
+    return lambda matrix: factorise(stop_gradient(matrix))
 
 
-@_one_at_a_time
+@_constant
 def upper_triangle(matrix: Array) -> Array:
     """R of the QR factorisation."""
     return jnp.linalg.qr(matrix, mode="r") if matrix.shape[1] else matrix[:0]
 
 
-@_one_at_a_time
+@_constant
 def gram_schmidt(matrix: Array) -> tuple[Array, Array]:
     """Q and R by modified Gram-Schmidt, which keeps light rows accurate beside heavy ones.
 
@@ -47,38 +35,38 @@ def gram_schmidt(matrix: Array) -> tuple[Array, Array]:
     return -packed[size:], jnp.triu(packed[:size])
 
 
-@_one_at_a_time
+@_constant
 def invert_triangle(triangle: Array) -> Array:
     return solve_triangular(triangle, jnp.eye(len(triangle), dtype=triangle.dtype))
 
 
-@_one_at_a_time
+@_constant
 def orthogonalise(matrix: Array) -> tuple[Array, Array]:
     """Q and R."""
     q, triangle = jnp.linalg.qr(matrix)
     return q, triangle
 
 
-@_one_at_a_time
+@_constant
 def pivot_columns(square: Array) -> Array:
     """The columns in the order in which Gaussian elimination picks them, a row at a time."""
     return lax.linalg.lu(square.T)[2]
 
 
-@_one_at_a_time
+@_constant
 def solve_positive(rows: Array) -> Array:
     """The solution for a positive definite matrix, with the right-hand side as a last row."""
     return cho_solve(cho_factor(rows[:-1], lower=True), rows[-1])
 
 
-@_one_at_a_time
+@_constant
 def inverse_root(matrix: Array) -> Array:
     """S with `S @ S.T` the inverse of a positive definite matrix."""
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     return solve_triangular(jnp.linalg.cholesky(matrix), identity, lower=True).T
 
 
-@_one_at_a_time
+@_constant
 def cholesky(matrix: Array) -> Array:
     """The upper factor, or NaN if the matrix is not positive definite."""
     return jnp.linalg.cholesky(matrix, upper=True)
@@ -87,7 +75,7 @@ def cholesky(matrix: Array) -> Array:
 @jax.custom_jvp
 def inverse(matrix: Array) -> Array:
     """Unlike the factorisations, this has derivatives."""
-    return _one_at_a_time(jnp.linalg.inv)(matrix)
+    return _constant(jnp.linalg.inv)(matrix)
 
 
 @inverse.defjvp
@@ -96,14 +84,14 @@ def _inverse_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tup
     return value, -matmul(value, matmul(tangents[0], value))
 
 
-@_one_at_a_time
+@_constant
 def singular(matrix: Array) -> tuple[Array, Array]:
     """Falling singular values, and the right singular vectors in rows."""
     _, values, vectors = jnp.linalg.svd(matrix, full_matrices=False)
     return values, vectors
 
 
-@_one_at_a_time
+@_constant
 def eigen(matrix: Array) -> tuple[Array, Array]:
     """Rising eigenvalues of a symmetric matrix, and its eigenvectors in columns."""
     values, vectors = jnp.linalg.eigh(matrix)

@@ -8,13 +8,13 @@ import jax
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jaxspline.support.types import PyTree, Result
+from jaxspline.support.types import PyTree
 
 Shape = tuple[int, ...]
 Argument = tuple[PyTree, Shape]
 
 
-def varying_like(tree: Result, *others: object) -> Result:
+def varying_like[Result](tree: Result, *others: object) -> Result:
     """Inside `shard_map`, mark a tree as differing between devices wherever anything given does."""
 
     def axes(leaf: Array) -> frozenset[Hashable]:
@@ -34,7 +34,7 @@ def is_sharded(tree: object) -> bool:
     return any(len(array.sharding.device_set) > 1 for array in arrays)
 
 
-def on_own_devices(run: Callable[..., Result], *arguments: Argument) -> Result:
+def on_own_devices[Result](run: Callable[..., Result], *arguments: Argument) -> Result:
     """`run(*arguments)` on each device's share of `(tree, batch shape)` pairs.
 
     Left to itself, the compiler would make all devices agree on every loop and branch.
@@ -62,7 +62,7 @@ def on_own_devices(run: Callable[..., Result], *arguments: Argument) -> Result:
     specs = tuple(map(spec, shapes))
     with jax.sharding.use_abstract_mesh(mesh):
         if mesh.explicit_axes:
-            trees = tuple(map(jax.sharding.reshard, trees, specs))
+            trees = tuple(map(jax.sharding.reshard, trees, specs, strict=True))
         return jax.shard_map(
             local,
             in_specs=specs,

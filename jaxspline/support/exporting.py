@@ -3,13 +3,10 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import TypeVar
 
 import jax
 
 from jaxspline.support.types import Json
-
-Kind = TypeVar("Kind", bound=type)
 
 # Functions exported with release 0.2.0 name each type after one of these modules.
 _RELEASED_IN = {
@@ -39,7 +36,7 @@ _RELEASED_IN = {
 _definitions: Counter[str] = Counter()
 
 
-def exportable(kind: Kind) -> Kind:
+def exportable[Kind: type](kind: Kind) -> Kind:
     """Let a named tuple be an argument or a result of an exported function."""
     return jax.export.register_namedtuple_serialization(kind, serialized_name=_name(kind))  # type: ignore[return-value]
 

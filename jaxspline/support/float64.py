@@ -5,7 +5,6 @@ JAX's x64 mode is turned on for the length of the call, so that no setting is se
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +16,13 @@ from jaxspline.support.arrays import is_float, with_value
 from jaxspline.support.compiling import compiled, under_trace
 from jaxspline.support.regions import Bits, Region
 
-Tree = TypeVar("Tree")
-
 EPSILON = float(np.finfo(np.float64).eps)
 _IN_X64_MODE = Region(scope=partial(jax.enable_x64, True), residuals=True)
 
 
-def in_float64(function: Callable[..., Tree], *arguments: object, **options: Hashable) -> Tree:
+def in_float64[Tree](
+    function: Callable[..., Tree], *arguments: object, **options: Hashable
+) -> Tree:
     """Compute `function(*arguments)` in x64 mode. NumPy arguments keep all their digits.
 
     Args:
@@ -37,7 +36,7 @@ def in_float64(function: Callable[..., Tree], *arguments: object, **options: Has
 
 
 @partial(compiled, static_argnums=(0, 1))
-def _as_region(
+def _as_region[Tree](
     function: Callable[..., Tree],
     options: tuple[tuple[str, Hashable], ...],
     packed: tuple[object, ...],
@@ -48,12 +47,12 @@ def _as_region(
     return _IN_X64_MODE.run(contents, packed)
 
 
-def as_precision(tree: Tree, dtype: DTypeLike) -> Tree:
+def as_precision[Tree](tree: Tree, dtype: DTypeLike) -> Tree:
     """Cast the floating leaves."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
 
 
-def widened(tree: Tree) -> Tree:
+def widened[Tree](tree: Tree) -> Tree:
     """Cast the floating leaves to float64, if x64 mode is on."""
     return as_precision(tree, jax.dtypes.canonicalize_dtype(np.float64))
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxspline.support.arrays import batched_like, exceeds, jvp_of_moving
 from jaxspline.support.batching import Shape, overlapping_starts, vmapped
 from jaxspline.support.devices import Argument, on_own_devices, varying_like
-from jaxspline.support.types import PyTree, Result
+from jaxspline.support.types import PyTree
 
 # The points in a group: what stays in a CPU's cache, and what keeps a GPU busy.
 CPU_POINTS, GPU_POINTS = 25_600, 2**24
@@ -27,7 +27,7 @@ class Shortcut(NamedTuple):
     prepare: Callable[[], PyTree]
 
 
-def map_in_groups(
+def map_in_groups[Result](
     function: Callable[..., Result],
     points: int,
     *arguments: Argument,
@@ -102,7 +102,7 @@ def _flatten(tree: object, shape: Shape, batch: Shape) -> Argument:
     return jax.tree.map(flatten, tree), flat
 
 
-def _in_place(on_group: Callable[..., Result], size: int, own: list[PyTree]) -> Result:
+def _in_place[Result](on_group: Callable[..., Result], size: int, own: list[PyTree]) -> Result:
     """Neither the arguments nor the results are copied."""
     count = len(jax.tree.leaves(own)[0])
 
@@ -119,7 +119,7 @@ def _in_place(on_group: Callable[..., Result], size: int, own: list[PyTree]) -> 
     return lax.scan(fill, varying_like(empty, own), starts)[0]
 
 
-def _on_copies(on_group: Callable[..., Result], size: int, own: list[PyTree]) -> Result:
+def _on_copies[Result](on_group: Callable[..., Result], size: int, own: list[PyTree]) -> Result:
     """For derivatives: in reverse mode, each slice would cost a pass over the whole array."""
     count = len(jax.tree.leaves(own)[0])
 
@@ -160,7 +160,7 @@ def _values(job: _Job, trees: tuple[PyTree, ...]) -> PyTree:
 
             return jax.tree.map(extend_leaf, tree, mapped), leading + shape
 
-        trees, shapes = zip(*map(extend, trees, batched[0], job.shapes), strict=True)
+        trees, shapes = zip(*map(extend, trees, batched[0], job.shapes, strict=True), strict=True)
         results = _values(job._replace(shapes=shapes), trees)
         return results, jax.tree.map(lambda _: True, results)
 

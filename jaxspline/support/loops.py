@@ -8,7 +8,6 @@ of over 256 kB.
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import jax
 from jax import Array, lax
@@ -18,16 +17,10 @@ from jax.extend import core
 from jaxspline.support.devices import varying_like
 from jaxspline.support.regions import Flat, Region
 
-State = TypeVar("State")
-Item = TypeVar("Item")
-Row = TypeVar("Row")
-
 HONOURS_MARK = jax.__version_info__ < (0, 13)
-# These versions abort on a marked call that leaves an argument unused, as derivatives do.
-_MUST_USE_ALL = jax.__version_info__ < (0, 12)
 
 
-def tight_scan(
+def tight_scan[State, Item, Row](
     step: Callable[[State, Item], tuple[State, Row]],
     start: State,
     items: Item,
@@ -60,13 +53,9 @@ def _marked(contents: Flat, *operands: Array) -> list[Array]:
         return contents(*operands)
 
     @jax.jit
-    def kernel(*operands: Array) -> tuple[list[Array], list[Array]]:
+    def kernel(*operands: Array) -> list[Array]:
         with set_xla_metadata(xla_cpu_small_call="false", inlineable="true"):
-            touched = [own for own in operands if own.size and _MUST_USE_ALL]
-            firsts = [lax.slice(a, [0] * a.ndim, [1] * a.ndim).astype(bool) for a in touched]
-            return contents(*operands), firsts
+            return contents(*operands)
 
-    if _MUST_USE_ALL:  # XLA would copy a constant into the call, and leave its argument unused
-        operands = lax.optimization_barrier(operands)
     with set_xla_metadata(xla_cpu_small_call="true", inlineable="false"):
-        return kernel(*operands)[0]
+        return kernel(*operands)

@@ -61,5 +61,5 @@ class Pytree:
     def __repr__(self) -> str:
         try:
             return f"{type(self).__name__}({self._describe()})"
-        except (AttributeError, TypeError, ValueError, IndexError):  # leaves that are not arrays
+        except AttributeError, TypeError, ValueError, IndexError:  # leaves that are not arrays
             return f"{type(self).__name__}({Pytree._describe(self)})"

@@ -21,7 +21,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
-from jaxspline.support.types import EitherArray, PyTree, Result
+from jaxspline.support.types import EitherArray, PyTree
 
 # A function from arrays to a list of arrays.
 Flat = Callable[..., list[Array]]
@@ -72,7 +72,7 @@ class Region(NamedTuple):
     # Whether derivatives reuse what the values left, and do not compute it again.
     residuals: bool = False
 
-    def run(
+    def run[Result](
         self,
         function: Callable[..., Result],
         *arguments: object,

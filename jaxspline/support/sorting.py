@@ -32,7 +32,7 @@ def host_order(x: Numbers) -> EitherArray | None:
     return stable_order(np.asarray(x)) if near_host(x) else None
 
 
-def stable_order(x: Numbers) -> np.ndarray:
+def stable_order(x: np.ndarray) -> np.ndarray:
     """Of the last axis of a NumPy array. NaN may stand anywhere in it."""
     if x.ndim > 1:
         if (x[..., 1:] >= x[..., :-1]).all() or not (x < np.fmax.accumulate(x, axis=-1)).any():

@@ -1,6 +1,6 @@
 """Types that several folders share."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from jax import Array
@@ -9,8 +9,6 @@ from jax import Array
 Numbers = Array | np.ndarray
 # An index along one batch axis.
 Position = int | slice | Numbers | None
-# Whatever the function that is passed in returns.
-Result = TypeVar("Result")
 
 # Python's types cannot describe the rest.
 # A NumPy array on the host that is a JAX array in compiled code, in code that serves both.

@@ -40,7 +40,7 @@ class Terms(Pytree):
     groups: tuple[int, ...] = static()
 
     @staticmethod
-    def of(bases: Sequence[Basis], groups: tuple[int, ...], penalty: Penalty) -> "Terms":
+    def of(bases: Sequence[Basis], groups: tuple[int, ...], penalty: Penalty) -> Terms:
         def one(item: tuple[Basis, tuple[None, ...]]) -> Smooth:
             return set_up(item[0], penalty, bool(item[1]))
 

@@ -37,7 +37,7 @@ class AskedTerms(NamedTuple):
     columns: list[Values | Factor]
 
     @staticmethod
-    def read(bases: object, table: Table) -> "AskedTerms":
+    def read(bases: object, table: Table) -> AskedTerms:
         asked, groups = parse_bases(bases, len(table.columns))
         alone = np.repeat(groups, groups) == 1
         columns: list[Values | Factor] = []
@@ -62,7 +62,7 @@ class AskedTerms(NamedTuple):
             for own in self.columns
         ]
 
-    def with_levels(self, observations: Observations) -> tuple["AskedTerms", Observations]:
+    def with_levels(self, observations: Observations) -> tuple[AskedTerms, Observations]:
         """Give each factor a basis of the levels that some row in use has."""
         asked, columns = list(self.asked), list(observations.columns)
         for place, factor in enumerate(self.columns):

@@ -36,7 +36,7 @@ class Measure(NamedTuple):
     log_largest: Array
 
     @staticmethod
-    def of(rows: Array, log_unit: Array) -> "Measure":
+    def of(rows: Array, log_unit: Array) -> Measure:
         diagonal = (rows**2).sum(axis=0)
         typical = log_geometric_mean(diagonal)
         return Measure(log_unit, typical, jnp.maximum(jnp.log(diagonal.max()), typical))

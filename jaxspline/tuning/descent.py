@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import stop_gradient
+lazy import optax
 
 from jaxspline.bases.knots import spread, stretch_gaps
 from jaxspline.fitters.fit import Fit
@@ -20,8 +21,9 @@ from jaxspline.support.types import PyTree
 from jaxspline.tuning.loss import Problem, least
 from jaxspline.tuning.models import Trial
 
-if TYPE_CHECKING:
-    import optax
+# A class reads its annotations, which without these aliases would import optax at once.
+type Optimizer = optax.GradientTransformation
+type OptimizerState = optax.OptState
 
 # One step of the optimiser moves log lam this many times as far as a log gap between knots.
 LAM_STRIDE = 3.0
@@ -44,7 +46,7 @@ class State(NamedTuple):
     # The weight of the prior on the log gaps' moves, in units of the score.
     restraint: Array
     moves: dict[str, Array]
-    memory: "optax.OptState"
+    memory: OptimizerState
 
 
 class Descent(Pytree):
@@ -52,7 +54,7 @@ class Descent(Pytree):
 
     learned: tuple[str, ...] = static()
     from_grid: bool = static()
-    optimizer: "optax.GradientTransformation | None" = static()
+    optimizer: Optimizer | None = static()
     steps: int = static()
     objective: Callable[[Fit], Array] | None = static()
 
@@ -83,8 +85,6 @@ class Descent(Pytree):
 
     def advance(self, problem: Problem, state: State, steps: int) -> tuple[State, Step]:
         """The state after so many more steps, and the path to it."""
-        import optax  # takes a tenth of a second, and only tuning needs it
-
         start, optimizer = state.start, self._optimizer()
         # The optimiser sees the loss as a multiple of the first, so that no unit matters.
         unit = jnp.where(jnp.isfinite(start.score) & (start.score != 0), abs(start.score), 1)
@@ -116,9 +116,7 @@ class Descent(Pytree):
 
         return lax.scan(step, state, length=steps)
 
-    def _optimizer(self) -> "optax.GradientTransformation":
-        import optax
-
+    def _optimizer(self) -> optax.GradientTransformation:
         # A short memory keeps the steps long as a valley flattens.
         schedule = optax.cosine_decay_schedule(0.1, self.steps, alpha=0.01)
         own = self.optimizer or optax.adam(schedule, b1=0.7, b2=0.8, eps=1e-12)
@@ -142,7 +140,7 @@ class Descent(Pytree):
             raise ValueError(f"objective must return one number, found shape {jnp.shape(value)}.")
         return value, None
 
-    def _start_at(self, problem: Problem, knots: Array) -> tuple[Step, "optax.OptState"]:
+    def _start_at(self, problem: Problem, knots: Array) -> tuple[Step, optax.OptState]:
         model, smoothness = problem.model.with_knots(knots), problem.smoothness
         trial = problem.trial(model)
         if self.from_grid:

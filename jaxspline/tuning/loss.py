@@ -29,7 +29,7 @@ from jaxspline.support.devices import Argument
 from jaxspline.support.float64 import as_precision, in_float64, widened
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status, first_fault
-from jaxspline.support.types import PyTree, Result
+from jaxspline.support.types import PyTree
 from jaxspline.tuning.held_out import HeldOut, Validation, ValidationSet, read_validation
 from jaxspline.tuning.models import Model, Trial, TunedBasis, TunedSmoothing
 
@@ -101,7 +101,7 @@ class Task(Pytree):
         penalty: str,
         order: int,
         key: Array | None,
-    ) -> "Task":
+    ) -> Task:
         if loss is not None and not callable(loss):
             raise TypeError(f"loss must be a function of (prediction, y), found {loss!r}.")
         observations = Observations.read(x, y, weights)
@@ -131,7 +131,7 @@ class Task(Pytree):
         validation: object,
         loss: Loss | None,
         key: Array | None,
-    ) -> "Task":
+    ) -> Task:
         held_out = read_validation(
             validation, observations, data, model.points, key, isinstance(model, TunedSmoothing)
         )
@@ -146,7 +146,7 @@ class Task(Pytree):
         x64 = jax.config.read("jax_enable_x64")
         return Task(model, data, smoothness, held_out, loss, observations.on_host, x64)
 
-    def map(
+    def map[Result](
         self,
         function: Callable[..., Result],
         *arguments: Argument,

@@ -53,7 +53,7 @@ class TunedBasis(OnBasis):
         basis = self.ready.smooths[0].basis
         return basis.origin.offsets(points, basis._cycle)
 
-    def with_knots(self, offsets: Array) -> "TunedBasis":
+    def with_knots(self, offsets: Array) -> TunedBasis:
         basis = as_precision(self.basis._replace(offsets=offsets), self.precision)
         return self._replace(basis=basis, terms=None)
 
@@ -102,7 +102,7 @@ class TunedSmoothing(Smoothing):
     def place(self, points: Points) -> Array:
         return widened(self.origin).offsets(points)
 
-    def with_knots(self, offsets: Array) -> "TunedSmoothing":
+    def with_knots(self, offsets: Array) -> TunedSmoothing:
         return self
 
     def undefined_at(self, x: Array) -> bool:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+lazy import optax
+lazy from tqdm.auto import tqdm
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import Penalty
@@ -21,13 +22,10 @@ from jaxspline.support.float64 import as_precision, in_float64
 from jaxspline.support.indexing import Batched
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
-from jaxspline.support.types import Numbers, PyTree, Result
+from jaxspline.support.types import Numbers, PyTree
 from jaxspline.tuning.descent import Descent, State, Step
 from jaxspline.tuning.held_out import NEVER_SCORED
 from jaxspline.tuning.loss import Loss, Problem, Task, least
-
-if TYPE_CHECKING:
-    import optax
 
 # A progress bar moves in this many strides.
 STRIDES = 20
@@ -81,7 +79,7 @@ def tune(
     validation: object = 5,
     learn: Sequence[str] | None = None,
     loss: Loss | None = None,
-    optimizer: "optax.GradientTransformation | None" = None,
+    optimizer: optax.GradientTransformation | None = None,
     steps: int = 200,
     key: Array | None = None,
     penalty: str = "derivative",
@@ -149,7 +147,7 @@ def tune(
     return tuned
 
 
-def _map(
+def _map[Result](
     task: Task, descent: Descent, function: Callable[..., Result], *arguments: PyTree
 ) -> Result:
     return task.map(function, *arguments, groupable=not (descent.objective or descent.optimizer))
@@ -171,8 +169,6 @@ def _in_stages(task: Task, descent: Descent, progress: bool) -> Tuned:
     if not progress:
         state, path = _advance(task, descent, descent.steps, state)
         return _finish_strides(task, descent, state, [path])
-    from tqdm.auto import tqdm  # slow to import, and needed only here
-
     stride, paths = -(-descent.steps // STRIDES), []
     with tqdm(total=descent.steps, unit="step") as bar:
         for done in range(0, descent.steps, stride):
@@ -206,7 +202,7 @@ def _finish(descent: Descent, problem: Problem, state: State, path: Step) -> Tun
     def from_given(given: Array, steps: Array) -> Array:
         return jnp.where(state.searched, jnp.concatenate([given[None], steps[:-1]]), steps)
 
-    scores, log_lams, offsets = map(from_given, state.given, path)
+    scores, log_lams, offsets = map(from_given, state.given, path, strict=True)
     best, log_lams = least(scores), log_lams + problem.log_unit
     status = first_fault(
         (problem.status != 0, problem.status), (~jnp.isfinite(scores[best]), Status.BAD_LOSS)

@@ -44,7 +44,7 @@ def test_true_poisson_counts_lose_nothing():
 
 @pytest.mark.quick
 def test_it_is_pearsons_estimate_and_a_given_one_divides_the_weights(float64):
-    y = counts(5)[0]
+    y = counts(5)[0] * 1.0
     fit = js.penalized_spline(X, y, BASIS, lam="reml", family="poisson")
     close(fit.dispersion, ((y - fit.mean(X)) ** 2 / fit.mean(X)).sum() / (300 - fit.df), 1e-6)
     given, weighted = (

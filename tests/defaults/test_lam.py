@@ -64,7 +64,8 @@ def test_bands_of_short_curves_cover(fitter, n, least):
     x = np.linspace(0, 1, n)
     truth = np.sin(4 * x)
     default, reml = (fitter(x, truth + 0.1 * noise(400, n), lam=lam) for lam in (None, "reml"))
-    assert least < covered(default, x, truth).mean() < 0.995
+    assert covered(default, x, truth).mean() > least
+    assert np.median(np.asarray(default.se(x))) < 0.1 * (1 + 20 / n)
     assert error(default, x, truth) < 1.01 * error(reml, x, truth)
 
 
@@ -75,7 +76,7 @@ def test_no_chick_is_interpolated():
         js.pad_curves(own[name] for own in chicks if len(own) > 4) for name in ("Time", "weight")
     )
     fits = js.smoothing_spline(x, y)
-    assert (np.asarray(fits.n - fits.df) > 0.5).all()
+    assert (np.asarray(fits.n) - np.asarray(fits.df) > 0.5).all()
     assert (np.asarray(fits.sigma) > 0.3).all()  # the weights are in whole grams
 
 

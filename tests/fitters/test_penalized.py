@@ -127,7 +127,7 @@ def test_no_n_by_size_matrix_is_formed():
 
 @pytest.mark.timeout(180, method="thread")  # a signal cannot interrupt compiled code
 def test_a_large_batch_finishes():
-    """Concurrent batched LAPACK calls deadlock on JAX 0.10."""
+    """Concurrent batched LAPACK calls can deadlock XLA's thread pool."""
     y = Y + np.random.default_rng(0).normal(size=(300, 60))
     both = jax.jit(lambda y: [js.penalized_spline(X * k, y, lam=0.1).df for k in (1, 2)])(y)
     assert np.isfinite(both).all()

@@ -50,7 +50,7 @@ class Chain(NamedTuple):
     weights: Array
     gaps: Array
 
-    def blocks(self, longest: int) -> "Chain":
+    def blocks(self, longest: int) -> Chain:
         count = -(-self.y.size // longest)
         return Chain(*(jnp.pad(part, (0, -part.size % count)).reshape(count, -1) for part in self))
 
@@ -64,7 +64,7 @@ class Filtered(NamedTuple):
     # Of the determinant of the covariance.
     log_growth: Array
 
-    def over_blocks(self) -> "Filtered":
+    def over_blocks(self) -> Filtered:
         last = jax.tree.map(lambda leaf: leaf[-1], self.last)
         return Filtered(last, self.cost.sum(), self.log_growth.sum())
 

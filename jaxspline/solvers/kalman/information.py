@@ -24,7 +24,7 @@ class Information(NamedTuple):
     precision: Array
     pull: Array
 
-    def mirrored(self) -> "Information":
+    def mirrored(self) -> Information:
         """The same cost with x running the other way."""
         return self._replace(lever=-self.lever, pull=-self.pull)
 

@@ -13,7 +13,7 @@ from jaxspline.solvers.spectral import Spectrum
 from jaxspline.solvers.summary import Profile, Rates, Sizes, Summary, by_differentiation
 from jaxspline.support import dense
 from jaxspline.support.arrays import epsilon, matmul, safe_divide
-from jaxspline.support.types import PyTree, Result
+from jaxspline.support.types import PyTree
 
 # The smoother matrices that are added up to find the modes, and their widest spacing in log lam.
 REFERENCES, WIDEST_SPACING = 10, 8.0
@@ -34,7 +34,7 @@ def _cost_and_determinant(smoother: Smoother, scales: Scales) -> tuple[Array, Ar
     return scales.noise * found.cost, log_determinant(found, scales)
 
 
-def _for_each_lam(
+def _for_each_lam[Result](
     function: Callable[[PyTree, PyTree], Result],
 ) -> Callable[[PyTree, PyTree], Result]:
     """Vector lanes go to the lam of one curve, but to the curves of a batch: both would not fit."""
@@ -156,7 +156,7 @@ class Modes(NamedTuple):
         return (width < WIDEST_SPACING * (REFERENCES - 1)) & (lightest > epsilon(weights) ** 0.5)
 
     @staticmethod
-    def of(smoother: Smoother) -> "Modes":
+    def of(smoother: Smoother) -> Modes:
         """One smoother matrix resolves only the modes that its lam about halves.
 
         But they all commute, and the eigenvalues of a sum of several are nearly linear in
@@ -191,7 +191,7 @@ class Modes(NamedTuple):
             vectors -= line[:, None] * share[None, :]
         return Modes(vectors.T * root[None, :], log_half)
 
-    def profiler(self, filtering: Filtering) -> "Diagonal":
+    def profiler(self, filtering: Filtering) -> Diagonal:
         smoother = filtering.smoother
         middle = (smoother.log_roughest + smoother.log_flattest()) / 2
         amplitudes, offset = matmul(self.analysis, smoother.y), self.log_half - middle

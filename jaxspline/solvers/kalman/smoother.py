@@ -32,7 +32,7 @@ class Sites(NamedTuple):
     log_balance: Array
 
     @staticmethod
-    def of(gaps: Array, weights: Array) -> "Sites":
+    def of(gaps: Array, weights: Array) -> Sites:
         return Sites(gaps, weights, _Spacing.of(gaps, weights).log_balance)
 
     def log_range(self) -> tuple[Array, Array]:
@@ -93,7 +93,7 @@ class _Spacing(NamedTuple):
     scatter: Array
 
     @staticmethod
-    def of(gaps: Array, weights: Array) -> "_Spacing":
+    def of(gaps: Array, weights: Array) -> _Spacing:
         gaps, weights = stop_gradient((gaps, weights.astype(float)))
         log_weights, log_gaps = _rough_logs(weights), _rough_logs(gaps)
         counts = [(own > 0).astype(float) for own in (weights, gaps)]
@@ -101,10 +101,10 @@ class _Spacing(NamedTuple):
         n, spans, *sums = lax.reduce(
             [*counts, log_weights, log_gaps, log_gaps**2],
             [np.float64(0)] * 5,
-            lambda left, right: list(map(jnp.add, left, right)),
+            lambda left, right: list(map(jnp.add, left, right, strict=True)),
             (0,),
         )
-        log_weight, log_gap, square = map(safe_divide, sums, (n, spans, spans))
+        log_weight, log_gap, square = map(safe_divide, sums, (n, spans, spans), strict=True)
         return _Spacing(n, spans, log_weight, log_gap, safe_sqrt(square - log_gap**2))
 
     @property
@@ -133,7 +133,7 @@ class Smoother(NamedTuple):
     log_roughest: Array
 
     @staticmethod
-    def of(gaps: Array, y: Array, weights: Array, precision: str) -> "Smoother":
+    def of(gaps: Array, y: Array, weights: Array, precision: str) -> Smoother:
         """From sorted observations, the gap after each and weights of at most about one."""
         n, spans, log_weight, log_gap, scatter = spacing = _Spacing.of(gaps, weights)
         sites = Sites(gaps, weights, spacing.log_balance)
