@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import jaxspline as js
-from benchmarks.harness import Case, Peer, Work, in_r
+from benchmarks.harness import Case, Peer, Work, in_gamrs, in_r
 
 AT = np.random.default_rng(1).uniform(0.05, 0.95, (50, 4))
 
@@ -32,16 +32,20 @@ def four_terms(n: int, target: float) -> Case:
         setup = "loadNamespace('mgcv')"
         return partial(in_r, call, answer, 1 if n > 1e5 else 10, setup, y=y, at=AT, **columns)
 
-    def rust() -> Work:
-        from mgcv_rust import Gam
+    def gamrs() -> Work:
+        return partial(in_gamrs, 20, X, y, AT, 1 if n > 1e5 else 9)
 
-        return lambda: Gam(k_default=20).fit(X, y)
+    def ours() -> js.Fit:
+        """On bases of a fixed size, as the peers' are."""
+        bases = [js.BSplineBasis(js.quantile_knots(x, 16)) for x in X.T]
+        return js.additive_model(X, y, bases, lam="reml")
 
     peers = [
         Peer("mgcv bam, discrete", bam, target, "Rscript", np.asarray),
-        Peer("mgcv-rust", rust, target, "mgcv_rust", lambda fit: fit.predict(AT)),
+        Peer("gamrs", gamrs, target, "gamrs", np.asarray),
+        Peer("our default, which checks its bases", lambda: partial(js.additive_model, X, y)),
     ]
-    return Case(partial(js.additive_model, X, y, lam="reml"), peers, lambda fit: fit(AT))
+    return Case(ours, peers, lambda fit: fit(AT))
 
 
 def counts(n: int) -> Case:

@@ -162,9 +162,8 @@ def report(names: list[str], folders: list[Path], repeats: int) -> None:
         if name in IN_R:
             print("    R:", whole_time(["Rscript", "-e", f"{R_DATA}; {IN_R[name]}"]))
         if name in IN_GAMRS:
-            print(
-                "    gamrs:", whole_time([sys.executable, "-c", f"{GAMRS_DATA}; {IN_GAMRS[name]}"])
-            )
+            python = os.environ.get("GAMRS_PYTHON", sys.executable)
+            print("    gamrs:", whole_time([python, "-c", f"{GAMRS_DATA}; {IN_GAMRS[name]}"]))
     if first:
         print(f"first answers: {statistics.geometric_mean(first):.2g}, target {FIRST_TARGET}")
         print(f"the least of them: {min(first):.2g}, target {EACH_TARGET}")

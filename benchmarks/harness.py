@@ -1,6 +1,7 @@
 """What a benchmark is, and how one is timed."""
 
 import importlib.util
+import os
 import resource
 import shutil
 import statistics
@@ -17,6 +18,8 @@ import jax
 import numpy as np
 
 Work = Callable[[], Any]
+# gamrs has no build for Python 3.15, so it runs in an interpreter of its own.
+GAMRS_PYTHON = os.environ.get("GAMRS_PYTHON", sys.executable)
 
 
 @dataclass
@@ -38,6 +41,10 @@ class Peer:
 
 
 def installed(name: str) -> bool:
+    if name == "gamrs":
+        return not subprocess.run(
+            [GAMRS_PYTHON, "-c", "import gamrs"], capture_output=True
+        ).returncode
     return bool(shutil.which(name) if name == "Rscript" else importlib.util.find_spec(name))
 
 
@@ -109,6 +116,22 @@ def in_r(call: str, answer: str, repeats: int = 1, setup: str = "", **vectors: A
         if run.returncode:
             raise ValueError(" ".join(run.stderr.split()))
         seconds, *values = np.fromfile(Path(folder, "result"))
+    return SelfTimed(seconds, np.array(values))
+
+
+def in_gamrs(size: int, X: np.ndarray, y: np.ndarray, at: np.ndarray, repeats: int) -> SelfTimed:
+    """Time an additive model with terms of this size, and give its predictions."""
+    program = f"""
+import timeit, numpy as np, gamrs
+X, y, at = np.load("data.npz").values()
+model = gamrs.Gam(k_default={size})
+seconds = np.median(timeit.repeat(lambda: model.fit(X, y), number=1, repeat={repeats}))
+np.save("result", np.r_[seconds, model.predict(at)])
+"""
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(Path(folder, "data"), X, y, at)
+        subprocess.run([GAMRS_PYTHON, "-c", program], cwd=folder, check=True)
+        seconds, *values = np.load(Path(folder, "result.npy"))
     return SelfTimed(seconds, np.array(values))
 
 

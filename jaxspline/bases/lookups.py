@@ -98,9 +98,16 @@ class Lookups(Pytree):
         tables = [take(coef, indices) for indices in self.indices()]
         known = [jnp.isfinite(table).all(axis=1) for table in tables]
         tables = [jnp.where(jnp.isfinite(table), table, 0) for table in tables]
+        axes = []
+        for index, term in enumerate(by_term(self.groups, self.axes)):
+            if len(term) == 1:  # a curve is far quicker to evaluate than its functions
+                whole = (term[0].polynomials * tables[index][:, :, None]).sum(1, keepdims=True)
+                term = [term[0]._replace(polynomials=whole)]
+                tables[index] = jnp.ones_like(tables[index][:, :1])
+            axes += term
 
         def on_chunk(*x: Array) -> Array:
-            terms, valid = self.live(x, deriv)
+            terms, valid = self._replace(axes=tuple(axes)).live(x, deriv)
             total = jnp.zeros_like(x[0])
             for (cell, values), table, finite in zip(terms, tables, known, strict=True):
                 total += (rows_at(table, cell) * values).sum(axis=-1)

@@ -41,8 +41,9 @@ CUTOFF = 12
 BREAKDOWN, SCALE_CUTOFF = 0.35, 2.251
 # The least scale, over the local spread and over the step to which y was rounded.
 LEAST_SCALE, TIE_SCALE = 0.3, 1.6
-# The typical unevenness is a mean of this negative power.
-POWER = 4
+# The typical unevenness lies this many times as far below the geometric mean as does the mean of
+# this negative power.
+BEYOND, POWER = 1.6, 4
 # The places at which a band's width is set.
 SITES = 33
 # The fewest points that the first stage leaves on either side of its curve.
@@ -164,11 +165,8 @@ class Quantile(Tilted):
         """
         logs = jnp.log(self._scales(cases, point) * cases.spread.weights)
         centre = _mean(cases, logs)
-        typical = (
-            centre
-            - jnp.log(_mean(cases, jnp.exp(POWER * jnp.where(cases.present, centre - logs, 0))))
-            / POWER
-        )
+        powers = jnp.exp(POWER * jnp.where(cases.present, centre - logs, 0))
+        typical = centre - BEYOND * jnp.log(_mean(cases, powers)) / POWER
         return jnp.exp(logs - typical), jnp.exp(typical)
 
     def working(self, cases: Cases, point: Iterate, memory: Memory) -> WorkingData:

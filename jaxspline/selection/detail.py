@@ -21,7 +21,7 @@ from jax import Array, lax
 from jaxspline.polynomial.spans import find_piece
 from jaxspline.support.arrays import matmul, safe_divide, take
 
-MOST_CELLS = 2**17
+MOST_CELLS = 2**15
 
 
 class Standard(NamedTuple):
