@@ -122,7 +122,7 @@ def short_curves(half: Half) -> Iterator[Scenario]:
     """Error over REML's."""
     for label, x, truth in _each(half, half.short):
         for noise in (0.05, 0.2):
-            y, gam = truth + noise * half.noise(x.size, 500), ("gaussian", x.size)
+            y, gam = truth + noise * half.noise(x.size, 500), ("gaussian", min(x.size, 10))
             yield Scenario(f"{label}, noise {noise}", js.smoothing_spline, x, truth, y, mgcv=gam)
 
 

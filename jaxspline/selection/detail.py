@@ -25,7 +25,7 @@ MOST_CELLS = 2**15
 
 
 class Standard(NamedTuple):
-    """What A must exceed. These were set on the first half of benchmarks/quality."""
+    """What A must exceed. These were set on sines of each frequency, and on noise."""
 
     # In standard deviations of A.
     significance: float
@@ -36,7 +36,7 @@ class Standard(NamedTuple):
 
 
 # A basis grows on less evidence than it takes to refuse a fit.
-TO_GROW, TO_REFUSE = Standard(4.0, 0.1, 5e-4), Standard(6.0, 0.3, 0.02)
+TO_GROW, TO_REFUSE = Standard(3.0, 0.06, 5e-4), Standard(6.0, 0.3, 0.02)
 
 
 class Detail(NamedTuple):
@@ -67,7 +67,8 @@ def find_detail(
     score, noise, scatter, filled = _scores([own.reshape(-1, 3) for own in levels])
 
     # A misfit that the present spans can show is due to lam or to a shape, not to the basis.
-    gain = score - 1.25 * jnp.maximum(score[0], 0)
+    # And the noise that the fit has taken up is missing from every level alike.
+    gain = score - jnp.maximum(1.25 * score[0], score[0])
     unexplained = 1 - jnp.clip(safe_divide(score.max() / 2, (weights * residuals**2).sum()), 0, 1)
     cells = np.array([own.size // 3 for own in levels], float)
     # So that absent rows change nothing, levels count only until they are as fine as the points.
