@@ -27,7 +27,7 @@ class SplineRegressor(RegressorMixin, BaseEstimator):
         n_interior: the interior knots of each smooth term, at its feature's quantiles. By default
             there are as many as the data need.
         bases: as in `additive_model`, where None now stands for those knots.
-        lam, family: as in `additive_model`.
+        lam, family, dispersion: as in `additive_model`.
         loss, shape: as in `penalized_spline`, for a single feature.
 
     Attributes:
@@ -47,6 +47,7 @@ class SplineRegressor(RegressorMixin, BaseEstimator):
         family: str = "gaussian",
         loss: str | Tilted = "squared",
         shape: str | None = None,
+        dispersion: float | None = None,
     ) -> None:
         self.n_interior = n_interior
         self.bases = bases
@@ -54,11 +55,13 @@ class SplineRegressor(RegressorMixin, BaseEstimator):
         self.family = family
         self.loss = loss
         self.shape = shape
+        self.dispersion = dispersion
 
     def fit(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None) -> Self:
         """The weights are precisions. Unlike a `sample_weight`, 2 is not the row twice over."""
         X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
         options = {"lam": self.lam, "family": self.family, "weights": weights}
+        options["dispersion"] = self.dispersion
         with jax.enable_x64(True):
             used = X if weights is None else X[np.asarray(weights) > 0]
             bases = self._terms(used)

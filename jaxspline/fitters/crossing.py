@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxspline.bases.natural import NaturalBasis
 from jaxspline.bases.spline import Spline
 from jaxspline.fitters.fit import Fit
 from jaxspline.likelihoods.objective import Objective
@@ -90,6 +91,11 @@ def _of_one_curve(shape: str | None, curves: Curves, levels: Array, ok: Array) -
         best = sign * jnp.where(rivals[..., None], sign * coef[None], -jnp.inf).max(axis=1)
     else:
         best = take(sort(coef.T).T, rank)
+    if isinstance(curves.basis, NaturalBasis):
+        # Each end's value is no mean of its coefficients, so a curve that is still too low rises.
+        full = jax.vmap(lambda basis, own: basis._in_bsplines(own)[1])(curves.basis, best)
+        gaps = jnp.diff(take(full, jnp.argsort(rank)), axis=0).min(axis=1)
+        best += take(jnp.cumsum(jnp.pad(jnp.where(gaps < 0, -gaps, 0), (1, 0))), rank)[:, None]
     return nan_unless(ok[:, None], jnp.where(best == coef, curves.working, best - lift))
 
 

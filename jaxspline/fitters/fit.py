@@ -125,7 +125,10 @@ class Fit(Batched):
         return self.spline(x, deriv)
 
     def se(self, x: ArrayLike, deriv: int = 0) -> Array:
-        """The posterior standard error of the curve, or of a derivative, at x, given lam."""
+        """The posterior standard error of the curve, or of a derivative, at x, given lam.
+
+        With the default lam, a quantile or free knots it is widened for what that leaves out.
+        """
         return self._query(_standard_error, x, deriv)
 
     def mean(self, x: ArrayLike) -> Array:

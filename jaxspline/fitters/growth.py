@@ -49,14 +49,21 @@ def grown[AnyFit: Fit](
         together: whether all curves must have the same spans, as for a joint lam.
     """
     fit, halvings = fit_on(spans)
-    while halvings is not None and not out_of_reach(halvings) and (wanted := fetch(halvings)).any():
+    owed = np.zeros(1, np.int32)
+    while halvings is not None and not out_of_reach(halvings):
+        wanted = np.where(owed.any(axis=-1, keepdims=True), owed, fetch(halvings))
+        if not wanted.any():
+            break
+        # Curves of one column that want less go first, so that each gets the knots it would alone.
+        step = wanted.reshape(-1, len(spans)).max(axis=0)
+        step = step if together or len(spans) > 1 else wanted[wanted > 0].min(keepdims=True)
         room = min(most, math.isqrt(MOST_ENTRIES // math.prod(fit.batch_shape)))
-        finer = _finer(fit, spans, wanted.reshape(-1, len(spans)).max(axis=0), room)
+        finer = _finer(fit, spans, step, room)
         if finer == spans:
             break
-        spans, (larger, halvings) = finer, fit_on(finer)
+        spans, (larger, halvings), owed = finer, fit_on(finer), np.maximum(wanted - step, 0)
         if halvings is not None and not (together or wanted.any(axis=-1).all()):
-            larger, halvings = _unless_settled(wanted.any(axis=-1), larger, halvings, fit)
+            larger, halvings = _merge_grown(wanted.any(axis=-1), larger, halvings, fit)
         fit = larger
     return fit
 
@@ -77,7 +84,7 @@ def _finer(fit: Fit, spans: Spans, halvings: np.ndarray, room: int) -> Spans:
 
 
 @compiled
-def _unless_settled[AnyFit: Fit](
+def _merge_grown[AnyFit: Fit](
     unsettled: EitherArray, larger: AnyFit, halvings: Array, fit: AnyFit
 ) -> tuple[AnyFit, Array]:
     """The settled curves keep their fits, on knots that are padded with copies of the last."""

@@ -59,8 +59,8 @@ def penalized_spline(
             spaced for the difference penalty). If the data choose lam, and the residuals show
             that these are too few, there are more.
         lam: a number from 0 to inf in the data's own units, or the criterion that chooses it for
-            each curve: "reml", "gcv" or "loocv". The default takes the better of the first two,
-            and keeps short curves from interpolating.
+            each curve: "reml", "gcv" or "loocv". The default takes the smoother choice of the
+            first two, unless a rougher predicts clearly better, and avoids interpolation.
         df: the effective degrees of freedom, in place of lam.
         weights: the w above, never squared. Zero marks a row as absent.
         penalty: "derivative" for the integral of the squared `order`-th derivative over the

@@ -82,8 +82,11 @@ class Family(Objective):
         )
 
     def start(self, cases: Cases, lams: Shape) -> tuple[Iterate, Memory]:
-        curve = self.link((cases.y + cases.mean(cases.y)) / 2)
-        return Iterate(curve, jnp.ones(lams, curve.dtype)), curve.max()
+        mean = cases.mean(cases.y)
+        near = self.link((cases.y + mean) / 2)
+        # Weights that follow y make overdispersion look like signal, so then the start is level.
+        curve = jnp.where(self._noise(cases, mean).free, self.link(mean), near)
+        return Iterate(curve, jnp.ones(lams, curve.dtype)), near.max()
 
     def working(self, cases: Cases, point: Iterate, memory: Memory) -> WorkingData:
         residual, variance, _ = self.derivatives(cases.y, point.fitted)

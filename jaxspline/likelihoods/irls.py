@@ -66,7 +66,7 @@ def irls(
         chosen = Smoothness("log_lam", outcome.log_lam)
         inputs = inputs._replace(objective=exact.objective, smoothness=chosen)
         _, finished, (final, _) = _iterate(inputs, point, stop_gradient(exact.memory))
-        kept = exact.needless & smoothness.guarded
+        kept = exact.keep_smooth & smoothness.guarded
         outcome = outcome._replace(curve=either(kept, outcome.curve, final.curve))
         converged &= finished | kept
 

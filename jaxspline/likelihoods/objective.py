@@ -26,7 +26,7 @@ class Cases(NamedTuple):
     weights: Array
     n: Array
     # Whatever the objective has measured of them.
-    spread: Memory = None
+    measured: Memory = None
 
     @property
     def present(self) -> Array:
@@ -73,7 +73,7 @@ class ExactStage(NamedTuple):
     objective: Objective
     memory: Memory
     # Whether the default does better to keep the curve that it has.
-    needless: Array
+    keep_smooth: Array
 
 
 class Objective(Pytree):

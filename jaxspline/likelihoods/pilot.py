@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import stop_gradient
 
-from jaxspline.likelihoods.spread import Extent, closeness
+from jaxspline.likelihoods.spread import Extent, closeness, scale_factor
 from jaxspline.likelihoods.windows import Series, quantile, windows
 from jaxspline.support.arrays import nan_unless, safe_divide, take
 
 PASSES, NARROWEST = 24, 9
 # In standard deviations: the cut-off of the passes, and that of an M-estimate of scale which
-# withstands half the points (Rousseeuw and Yohai 1984).
+# withstands half the points.
 CUTOFF, SCALE_CUTOFF = 2.2, 1.547
 # A point this far away has been missed. With that cut-off, weights keep this much of the variance.
 FAR, FAR_VARIANCE = 3.0, 0.6
@@ -53,13 +53,12 @@ def pilot(series: Series, extent: Extent, factors: Array) -> Pilot:
         trust = (closeness(factors * residual, CUTOFF * scale) * factors) ** 2
         pull, weight = series.running_sums(jnp.stack([trust * residual, trust]), width)
         curve += safe_divide(pull, jnp.maximum(weight, 0) + factors**2)
-        far = 1 - closeness(factors * (y - curve), SCALE_CUTOFF * scale) ** 3
-        ratio = jnp.where(present, far, 0).sum() / (series.n / 2)
-        return (curve, jnp.maximum(scale * jnp.maximum(ratio, 0.5), least)), None
+        scale *= scale_factor(factors * (y - curve), SCALE_CUTOFF * scale, present, 0.5)
+        return (curve, jnp.maximum(scale, least)), None
 
     start = jnp.full_like(y, extent.median), 1.5 * extent.size + least
     track, scale = lax.scan(improve, start, jnp.linspace(0, 1, PASSES))[0]
-    misses, kinks = abs(factors * (y - track)), factors * jnp.nan_to_num(series.kinks())
+    misses, kinks = abs(factors * (y - track)), factors * jnp.nan_to_num(series.pseudo_residuals())
     median = series.running_median(5)
     despiked = factors * (median - track)
     signal, run = _stretches(
@@ -69,7 +68,7 @@ def pilot(series: Series, extent: Extent, factors: Array) -> Pilot:
     trust = jnp.where(present, closeness(misses, FAR * scale) ** 2, 0)
     scale = jnp.sqrt(safe_divide((trust * misses**2).sum(), trust.sum()) / FAR_VARIANCE)
     least += _noisier_stretches(
-        nan_unless(~(run | signal)[None], jnp.stack([misses, kinks])), series
+        nan_unless(~run[None], jnp.stack([jnp.where(signal, kinks, misses), kinks])), series
     )
     bend = abs(curve - series.running_mean(curve, jnp.asarray(2.0 * NARROWEST)))
     slack = series.running_mean(0.3 * bend + abs(curve - track), jnp.asarray(1.0 * NARROWEST))
@@ -94,12 +93,16 @@ def _stretches(misses: Array, kinks: Array, despiked: Array, series: Series) -> 
     stretch = jnp.where(far, first, far.size)
     jump, height = take(jnp.zeros_like(rows).at[stretch].max(rows, mode="drop"), first).T
     roughness = take(jnp.zeros_like(misses).at[stretch].add(roughness, mode="drop"), first) / length
-    gradual = jump < jnp.maximum(0.55 * height, LEAST_JUMP)
+    # The lower end's miss, by two points, since one beside a run may be far by chance.
+    foot = jnp.minimum(
+        jnp.maximum(take(misses, first), take(misses, jnp.minimum(first + 1, last))),
+        jnp.maximum(take(misses, last), take(misses, jnp.maximum(last - 1, first))),
+    )
+    # These bars part simulated peaks from runs. A mean of few terms must be lower to convince.
+    gradual = jnp.maximum(jump, foot) < jnp.maximum(0.55 * height, LEAST_JUMP)
     smooth = roughness < 0.3 - 0.5 / jnp.sqrt(length)
-    # Good points beside a run may have been missed with it.
-    beside = abs(despiked) < height / 4
     long = far & (length >= SHORTEST_PEAK)
-    signal = long & (((gradual | beside) & smooth) | (length > LONGEST_RUN * series.n))
+    signal = long & ((gradual & smooth) | (length > LONGEST_RUN * series.n))
     return signal, long & ~signal
 
 

@@ -10,6 +10,8 @@ from typing import ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
+from jax.scipy.special import ndtri
+from jax.scipy.stats import norm
 
 from jaxspline.data.arrays import ArrayLike
 from jaxspline.data.sample import Sample
@@ -23,7 +25,14 @@ from jaxspline.likelihoods.objective import (
     Regression,
     WorkingData,
 )
-from jaxspline.likelihoods.spread import Extent, bend_allowance, closeness, local_spread, width
+from jaxspline.likelihoods.spread import (
+    Extent,
+    bend_allowance,
+    closeness,
+    local_spread,
+    scale_factor,
+    width,
+)
 from jaxspline.likelihoods.windows import Series, windows
 from jaxspline.selection.criteria import Noise
 from jaxspline.selection.outcome import Outcome, Scores
@@ -40,17 +49,20 @@ CUTOFF = 12
 # deviation of normal noise.
 BREAKDOWN, SCALE_CUTOFF = 0.35, 2.251
 # The least scale, over the local spread and over the step to which y was rounded.
-LEAST_SCALE, TIE_SCALE = 0.3, 1.6
-# The typical unevenness lies this many times as far below the geometric mean as does the mean of
-# this negative power.
+LEAST_SCALE, TIE_SCALE = 0.6, 1.6
+# With g the geometric mean of u, the typical u is g * mean((g / u)**POWER)**(-BEYOND / POWER).
 BEYOND, POWER = 1.6, 4
 # The places at which a band's width is set.
 SITES = 33
-# The fewest points that the first stage leaves on either side of its curve.
-FEWEST_BEYOND = 4
+# The most steps at the median, and the steps from there to the level.
+AT_MEDIAN, ON_THE_WAY = 16, 4
+# The most that the residuals' density counts for, over that of normal noise of their scale.
+PEAK = 1.3
+# A bound on q (1 - q) over the density, in local spreads. Normal noise has 0.63 at the median.
+MOST_NOISE = 0.8
 
 
-class _Survey(NamedTuple):
+class _Measured(NamedTuple):
     """What is measured of the data before any fit. Each row's values come first."""
 
     # A running median.
@@ -65,7 +77,7 @@ class _Survey(NamedTuple):
     sites: Array
 
     @staticmethod
-    def of(series: Series, weights: Array) -> _Survey:
+    def of(series: Series, weights: Array) -> _Measured:
         extent, weights = Extent.of(series), take(weights, series.order)
         # Averaged, so that an outlier which is its own window's median still stands out.
         curve = stop_gradient(jnp.nanmean(windows(series.running_median(15), 5), axis=-1))
@@ -80,7 +92,7 @@ class _Survey(NamedTuple):
             jnp.int32
         )
         restored = (series.restored(jnp.where(series.present, own, 1)) for own in rows)
-        return _Survey(
+        return _Measured(
             next(restored),
             next(restored),
             next(restored),
@@ -126,16 +138,21 @@ class Quantile(Tilted):
     def prepare(self, sample: Sample, cases: Cases) -> tuple[Objective, Cases]:
         # If y is constant so are all its quantiles, and there is no scale to measure error by.
         varies = cases.largest(cases.y - cases.y[cases.present.argmax()]) > 0
-        measured = cases._replace(spread=_Survey.of(Series.of(sample.x, cases), cases.weights))
+        measured = cases._replace(measured=_Measured.of(Series.of(sample.x, cases), cases.weights))
         return self._replace(level=jnp.where(varies, self.level, 0.5)), measured
 
     def start(self, cases: Cases, lams: Shape) -> tuple[Iterate, Memory]:
         """With a wide scale, so that sharp features are fitted before it shrinks."""
-        return Iterate(cases.spread.curve, jnp.full_like(cases.n, 4)), None
+        return Iterate(cases.measured.curve, jnp.full_like(cases.n, 4)), jnp.zeros_like(cases.n)
+
+    def _on_the_way(self, steps: Array) -> Quantile:
+        """The first steps fit the median. An outer quantile alone would take a cycle for noise."""
+        share = jnp.clip((steps - AT_MEDIAN) / ON_THE_WAY, 0, 1)
+        return self._replace(level=self.level + (1 - share) * (0.5 - self.level))
 
     def _scales(self, cases: Cases, point: Iterate) -> Array:
         """The residuals' scale about each point. The iterate's is a factor on the local spread."""
-        extent, scales = cases.spread.extent, point.scale * cases.spread.local
+        extent, scales = cases.measured.extent, point.scale * cases.measured.local
         return jnp.hypot(scales, extent.negligible + TIE_SCALE * extent.resolution)
 
     def _supported(self, cases: Cases) -> Array:
@@ -155,7 +172,9 @@ class Quantile(Tilted):
 
     def _is_coarse(self, cases: Cases, point: Iterate) -> Array:
         """Whether y is rounded to steps that are larger than about its noise."""
-        return cases.spread.extent.resolution > 0.7 * _mean(cases, point.scale * cases.spread.local)
+        return cases.measured.extent.resolution > 0.7 * _mean(
+            cases, point.scale * cases.measured.local
+        )
 
     def _unevenness(self, cases: Cases, point: Iterate) -> tuple[Array, Array]:
         """Each point's spread times its weight, over a typical one; and that typical one.
@@ -163,66 +182,79 @@ class Quantile(Tilted):
         Where the first is large, the exact curve is less smooth than this stage's. That costs less
         than the reverse, so the typical one is among the least.
         """
-        logs = jnp.log(self._scales(cases, point) * cases.spread.weights)
+        logs = jnp.log(self._scales(cases, point) * cases.measured.weights)
         centre = _mean(cases, logs)
         powers = jnp.exp(POWER * jnp.where(cases.present, centre - logs, 0))
         typical = centre - BEYOND * jnp.log(_mean(cases, powers)) / POWER
         return jnp.exp(logs - typical), jnp.exp(typical)
 
     def working(self, cases: Cases, point: Iterate, memory: Memory) -> WorkingData:
+        """A curve that cuts through a cycle sees much noise, and would go on to lose the cycle.
+
+        So for lam the noise is at most what the local spread can account for.
+        """
+        y, weights, noise = self._on_the_way(memory)._working(cases, point)
+        most = MOST_NOISE * self._unevenness(cases, point._replace(scale=1.0))[1]
+        return WorkingData(y, weights, Noise(jnp.minimum(noise, most), jnp.asarray(False)))
+
+    def _working(self, cases: Cases, point: Iterate) -> tuple[Array, Array, Array]:
         """The weights are those at which the working data have one variance, as criteria assume.
 
         On average they are the user's, times the density of the noise, over the unevenness.
         """
-        (slope, curvature, share), scales = self._rounded(cases, point), self._scales(cases, point)
+        scales, level = self._scales(cases, point), self._supported(cases)
+        slope, curvature, share = self._rounded(cases, point)
         density, (uneven, typical) = share * curvature, self._unevenness(cases, point)
-        chance = self._supported(cases) * (1 - self._supported(cases))
+        chance = level * (1 - level)
         # A corner as wide as the steps of y leaves the slope less variance, and rounding adds some.
-        coarse = _mean(cases, slope**2 + (curvature * cases.spread.extent.resolution) ** 2 / 12)
+        coarse = _mean(cases, slope**2 + (curvature * cases.measured.extent.resolution) ** 2 / 12)
         variance = jnp.where(self._is_coarse(cases, point), jnp.minimum(coarse, chance), chance)
-        noise = Noise(variance * typical / _mean(cases, density * scales), jnp.asarray(False))
+        # Near interpolation the residuals crowd the corner, which must not pass for little noise.
+        height = jnp.minimum(_mean(cases, density * scales), PEAK * norm.pdf(ndtri(level)))
         # A far point near an end would draw the curve out, and that roughness would spoil lam.
-        cutoff = jnp.hypot(CUTOFF * scales, bend_allowance(cases.spread.series, point.fitted))
+        cutoff = jnp.hypot(CUTOFF * scales, bend_allowance(cases.measured.series, point.fitted))
         trust = 1e-3 + closeness(cases.y - point.fitted, cutoff) ** 2
-        return WorkingData(
-            point.fitted + slope / density, cases.weights * density * trust / uneven, noise
-        )
+        weights = cases.weights * density * trust / uneven
+        return point.fitted + slope / density, weights, variance * typical / height
 
     def update(
-        self, cases: Cases, point: Iterate, memory: None, found: Regression
+        self, cases: Cases, point: Iterate, memory: Array, found: Regression
     ) -> tuple[Iterate, Memory, Array]:
         # Less than twice the step that the parabolas allow is sure to go downhill.
-        gain = stop_gradient(jnp.minimum(1.8 * self._rounded(cases, point)[2], 1))
+        gain = stop_gradient(
+            jnp.minimum(1.8 * self._on_the_way(memory)._rounded(cases, point)[2], 1)
+        )
         fitted = point.fitted + gain * (found.fitted - point.fitted)
-        # A step towards the M-estimate of scale.
         shrinkage = jnp.sqrt(jnp.maximum(cases.n - found.df, 1) / cases.n)
-        cutoff = SCALE_CUTOFF * shrinkage * point.scale * cases.spread.local
-        ratio = _mean(cases, 1 - closeness(cases.y - fitted, cutoff) ** 3) / BREAKDOWN
-        scale = jnp.maximum(point.scale * jnp.maximum(ratio, 0.5), LEAST_SCALE)
-        change = abs(fitted - point.fitted) + abs(scale - point.scale) * cases.spread.local
-        size = cases.spread.extent.size + self._scales(cases, point)
-        return Iterate(fitted, scale), None, cases.largest(change / size)
+        cutoff = SCALE_CUTOFF * shrinkage * point.scale * cases.measured.local
+        factor = scale_factor(cases.y - fitted, cutoff, cases.present, BREAKDOWN)
+        scale = jnp.maximum(point.scale * factor, LEAST_SCALE)
+        change = abs(fitted - point.fitted) + abs(scale - point.scale) * cases.measured.local
+        size = cases.measured.extent.size + self._scales(cases, point)
+        change = cases.largest(change / size)
+        steps = jnp.maximum(memory + 1, jnp.where(change < 0.03, AT_MEDIAN + 1, 0))
+        left = jnp.maximum(AT_MEDIAN + ON_THE_WAY - memory, 0)
+        return Iterate(fitted, scale), steps, change + left
 
     def scores(
         self, cases: Cases, point: Iterate, memory: Memory, last: Outcome, plain: Scores
     ) -> Scores:
         """As for a least-squares fit that is as precise, with a band that follows the noise."""
-        (_, weights, noise), survey = self.working(cases, point, memory), cases.spread
-        assert noise
+        (_, weights, noise), measured = self._working(cases, point), cases.measured
         density, undefined = weights.sum() / cases.weights.sum(), jnp.full_like(cases.n, jnp.nan)
         # A quarter of a cubic smoother's posterior variance stands for bias. The rest grows with
         # the fourth root of 1 / lam (Silverman 1984).
-        uneven = take(self._unevenness(cases, point)[0], survey.marks)
+        uneven = take(self._unevenness(cases, point)[0], measured.marks)
         factor = jnp.sqrt(0.75 * uneven**0.25 + 0.25 / jnp.minimum(uneven, 1))
         factor *= plain.widening.factor if plain.widening else 1
-        sigma, weight_scale = jnp.sqrt(noise.least / density), plain.weight_scale / density
+        sigma, weight_scale = jnp.sqrt(noise / density), plain.weight_scale / density
         return Scores(
             sigma,
             undefined,
             undefined,
             weight_scale,
             weights / density,
-            Widening(factor, survey.sites),
+            Widening(factor, measured.sites),
         )
 
     def residuals(self, y: Array, fitted: Array, sigma: Array) -> Array:
@@ -230,15 +262,15 @@ class Quantile(Tilted):
 
     def exact_stage(self, cases: Cases, point: Iterate, df: Array) -> ExactStage:
         level = stop_gradient(self.level)
-        unit = self._scales(cases, point) + cases.spread.extent.size / 100
+        unit = self._scales(cases, point) + cases.measured.extent.size / 100
         y = jnp.clip((cases.y - point.fitted) / unit, -1e6, 1e6)
         barrier = 0.4 * level * (1 - level)
         larger = barrier + (abs(y) + jnp.sqrt(y**2 + 4 * barrier**2)) / 2
         smaller = barrier / (1 - barrier / larger)
         parts = jnp.where(y[None] > 0, jnp.stack([larger, smaller]), jnp.stack([smaller, larger]))
         memory = Interior(parts, barrier / parts, barrier, unit, point.fitted, cases.n / df, 0 * df)
-        needless = self._is_coarse(cases, point) & (self._supported(cases) == self.level)
-        return ExactStage(ExactQuantile(self.level), memory, needless)
+        keep_smooth = self._is_coarse(cases, point) & (self._supported(cases) == self.level)
+        return ExactStage(ExactQuantile(self.level), memory, keep_smooth)
 
 
 class Interior(NamedTuple):

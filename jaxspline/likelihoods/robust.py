@@ -22,7 +22,7 @@ CUTOFF, KEPT_VARIANCE = 4.685, 0.828
 ROUNDING_VARIANCE = 1 / 6
 
 
-class _Survey(NamedTuple):
+class _Measured(NamedTuple):
     """What is measured of the data before any fit."""
 
     pilot: Pilot
@@ -49,10 +49,10 @@ class Robust(Objective):
         found = found._replace(
             curve=series.restored(found.curve), slack=series.restored(found.slack)
         )
-        return self, cases._replace(spread=_Survey(found, extent, series))
+        return self, cases._replace(measured=_Measured(found, extent, series))
 
     def start(self, cases: Cases, lams: Shape) -> tuple[Iterate, Array]:
-        found = cases.spread.pilot
+        found = cases.measured.pilot
         return Iterate(found.curve, jnp.maximum(found.scale, found.least)), found.slack
 
     def _factors(self, cases: Cases) -> Array:
@@ -62,14 +62,14 @@ class Robust(Objective):
     def _trust(self, cases: Cases, point: Iterate, slack: Array) -> tuple[Array, Array]:
         """Each point's share of its weight, and its residual."""
         residuals = (cases.y - point.fitted) * self._factors(cases)
-        allowance = self._factors(cases) * bend_allowance(cases.spread.series, point.fitted)
+        allowance = self._factors(cases) * bend_allowance(cases.measured.series, point.fitted)
         trust = closeness(residuals, jnp.hypot(CUTOFF * point.scale, allowance) + slack) ** 2
         return jnp.where(cases.present, trust, 0), residuals
 
     def working(self, cases: Cases, point: Iterate, memory: Array) -> WorkingData:
         # Rounded y have steps that are no part of the curve, so lam takes those for noise.
         least = (
-            ROUNDING_VARIANCE * cases.spread.extent.resolution**2 * cases.weights.sum() / cases.n
+            ROUNDING_VARIANCE * cases.measured.extent.resolution**2 * cases.weights.sum() / cases.n
         )
         noise = Noise(least, jnp.asarray(True))
         return WorkingData(cases.y, cases.weights * self._trust(cases, point, memory)[0], noise)
@@ -77,7 +77,7 @@ class Robust(Objective):
     def update(
         self, cases: Cases, point: Iterate, slack: Array, found: Regression
     ) -> tuple[Iterate, Array, Array]:
-        least, size = cases.spread.pilot.least, cases.spread.extent.size
+        least, size = cases.measured.pilot.least, cases.measured.extent.size
         trust, residuals = self._trust(cases, point._replace(fitted=found.fitted), slack)
         square = jnp.where(trust > 0, trust * residuals**2, 0).sum()
         variance = safe_divide(square, jnp.maximum(trust.sum() - found.df, 1)) / KEPT_VARIANCE

@@ -11,10 +11,23 @@ from jaxspline.support.arrays import log_geometric_mean, nan_unless, safe_divide
 from jaxspline.support.float64 import EPSILON
 from jaxspline.support.sorting import sort
 
+# A bend counts from this many times the mean one, and the allowance is this many times the rest.
+# Both were set on steep exponentials and narrow peaks.
+USUAL_BEND, PER_BEND = 1.5, 40
+
 
 def closeness(residual: Array, cutoff: Array) -> Array:
     """`1 - (residual / cutoff)**2`, and zero beyond the cut-off. Its square is Tukey's biweight."""
     return 1 - (jnp.where(abs(residual) < cutoff, residual, cutoff) / cutoff) ** 2
+
+
+def scale_factor(residual: Array, cutoff: Array, present: Array, breakdown: float) -> Array:
+    """A step towards the M-estimate of scale that withstands this share of outliers.
+
+    At that scale the mean of Tukey's loss is the share (Rousseeuw and Yohai 1984).
+    """
+    loss = jnp.where(present, 1 - closeness(residual, cutoff) ** 3, 0)
+    return jnp.maximum(loss.sum() / present.sum(dtype=float) / breakdown, 0.5)
 
 
 def bend_allowance(series: Series, fitted: Array) -> Array:
@@ -24,9 +37,9 @@ def bend_allowance(series: Series, fitted: Array) -> Array:
     reject a point there would flatten the curve, and then cost the next point its weight too.
     """
     curve = series._replace(y=nan_unless(series.present, take(fitted, series.order)))
-    bend = series.running_mean(jnp.nan_to_num(curve.kinks()), jnp.asarray(5.0))
+    bend = series.running_mean(jnp.nan_to_num(curve.pseudo_residuals()), jnp.asarray(5.0))
     usual = jnp.where(series.present, bend, 0).sum() / series.n
-    return series.restored(40 * jnp.maximum(bend - 1.5 * usual, 0))
+    return series.restored(PER_BEND * jnp.maximum(bend - USUAL_BEND * usual, 0))
 
 
 class Extent(NamedTuple):
@@ -66,8 +79,8 @@ def local_spread(series: Series, extent: Extent) -> Array:
     The first pass takes logarithms, which far points hardly move. Each later one corrects it by
     the running mean of the kinks' ratios to it, and so follows a trend right up to the ends.
     """
-    kinks, least = series.kinks(), extent.negligible + extent.resolution / 4
-    known, kinks = ~jnp.isnan(kinks), jnp.nan_to_num(kinks)
+    kinks, least = series.pseudo_residuals(), extent.negligible + extent.resolution / 4
+    known, kinks = ~jnp.isnan(kinks), jnp.where(kinks > 1e-3 * extent.negligible, kinks, 0)
     least += 0.02 * jnp.where((kinks > 0).any(), jnp.exp(log_geometric_mean(kinks)), 0)
 
     def improve(log_spread: Array, first: Array) -> tuple[Array, None]:

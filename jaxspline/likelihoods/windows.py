@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.lax import stop_gradient
 
 from jaxspline.likelihoods.objective import Cases
-from jaxspline.support.arrays import nan_unless, safe_divide, take
+from jaxspline.support.arrays import nan_unless, only_if, safe_divide, take
 from jaxspline.support.sorting import device_order, sort
 
 
@@ -19,8 +20,10 @@ class Series(NamedTuple):
 
     @staticmethod
     def of(x: Array, cases: Cases) -> Series:
-        order = device_order(jnp.where(cases.present, x, jnp.inf), jnp.ones_like(cases.present))
-        y = nan_unless(cases.present, cases.y)
+        y, key = nan_unless(cases.present, cases.y), jnp.where(cases.present, x, jnp.inf)
+        order = device_order(key, jnp.ones_like(cases.present))
+        tied = (jnp.diff(take(key, order)) == 0).any()
+        order = only_if(tied, lambda: _with_ties_shuffled(*stop_gradient((key, y))), order)
         return Series(order, take(x, order), take(y, order), cases.n)
 
     @property
@@ -55,12 +58,27 @@ class Series(NamedTuple):
     def running_median(self, width: int) -> Array:
         return nan_unless(self.present, quantile(windows(self.y, width), 0.5))
 
-    def kinks(self) -> Array:
-        """How far each point lies off the line through its neighbours, or NaN."""
+    def pseudo_residuals(self) -> Array:
+        """How far each point lies off the line through its neighbours (Gasser and others 1986).
+
+        These *kinks* measure the noise without a fit. They are NaN at the ends.
+        """
         x, y = self.x, jnp.nan_to_num(self.y)
         along = safe_divide(x[1:-1] - x[:-2], x[2:] - x[:-2])
         kinks = nan_unless(self.present[2:], abs(y[1:-1] - y[:-2] - along * (y[2:] - y[:-2])))
         return jnp.pad(kinks, 1, constant_values=jnp.nan)[: y.size]
+
+
+def _with_ties_shuffled(x: Array, y: Array) -> Array:
+    """An order of x in which tied rows look random, and are the same however they came.
+
+    In a table that is sorted by y within each x, neighbours would be far too alike.
+    """
+    place = jnp.arange(x.size, dtype=jnp.uint32)
+    x, _, order = lax.sort((x, y, place.astype(jnp.int32)), num_keys=2)
+    mixed = place * jnp.uint32(0x9E3779B1)  # a multiplicative hash
+    mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(0x85EBCA6B)
+    return lax.sort((x, mixed, order), num_keys=2)[2]
 
 
 def quantile(values: Array, level: float) -> Array:

@@ -26,7 +26,7 @@ CRITERIA = ("reml", "gcv", "loocv")
 # interpolation, in degrees of freedom, for REML and for GCV.
 REML_GUARD, GCV_GUARD = 0.7, 0.3
 # The gain in n log(GCV) that is clearly more than chance.
-CLEAR_GAIN = 14.0
+CLEAR_GAIN = 10.0
 
 
 class Noise(NamedTuple):

@@ -24,7 +24,7 @@ from jaxspline.support.arrays import matmul, safe_divide, take
 MOST_CELLS = 2**15
 
 
-class Standard(NamedTuple):
+class Threshold(NamedTuple):
     """What A must exceed. These were set on sines of each frequency, and on noise."""
 
     # In standard deviations of A.
@@ -36,7 +36,7 @@ class Standard(NamedTuple):
 
 
 # A basis grows on less evidence than it takes to refuse a fit.
-TO_GROW, TO_REFUSE = Standard(3.0, 0.06, 5e-4), Standard(6.0, 0.3, 0.02)
+TO_GROW, TO_REFUSE = Threshold(3.0, 0.06, 5e-4), Threshold(6.0, 0.3, 0.02)
 
 
 class Detail(NamedTuple):
@@ -64,20 +64,22 @@ def find_detail(
     for _ in range(depth):
         halves = [part for count in levels[0].shape[:-1] for part in (count // 2, 2)]
         levels.insert(0, levels[0].reshape(*halves, 3).sum(axis=range(1, 2 * width, 2)))
-    score, noise, scatter, filled = _scores([own.reshape(-1, 3) for own in levels])
+    cells = np.array([own.size // 3 for own in levels], float)
+    # So that absent rows change nothing, levels count only until they are as fine as the points.
+    counted = cells < 2**width * (weights > 0).sum(dtype=float)
+    scores = _scores([own.reshape(-1, 3) for own in levels])
+    score, noise, scatter, filled = jnp.where(counted[None], scores, 0)
 
     # A misfit that the present spans can show is due to lam or to a shape, not to the basis.
     # And the noise that the fit has taken up is missing from every level alike.
     gain = score - jnp.maximum(1.25 * score[0], score[0])
     unexplained = 1 - jnp.clip(safe_divide(score.max() / 2, (weights * residuals**2).sum()), 0, 1)
-    cells = np.array([own.size // 3 for own in levels], float)
-    # So that absent rows change nothing, levels count only until they are as fine as the points.
-    useful = (cells < 2**width * (weights > 0).sum(dtype=float)) & (cells > cells[0])
+    useful = counted & (cells > cells[0])
     useful &= filled.max() > math.prod(count + 3 for count in spans)
 
-    def meets(standard: Standard) -> Array:
-        bar = standard.significance * scatter + standard.cost * unexplained * (noise - noise[0])
-        return (useful & (gain > bar) & (gain > 2 * standard.size**2 * total)).any()
+    def meets(threshold: Threshold) -> Array:
+        bar = threshold.significance * scatter + threshold.cost * unexplained * (noise - noise[0])
+        return (useful & (gain > bar) & (gain > 2 * threshold.size**2 * total)).any()
 
     # The first level that shows most of the detail, or the last with fewer cells than distinct x.
     enough = (gain >= 0.6 * jnp.where(useful, gain, 0).max()).argmax()

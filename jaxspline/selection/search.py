@@ -1,6 +1,7 @@
 """The search for one lam: a grid for the global minimum, then a root of the criterion's slope."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -8,29 +9,39 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxspline.selection.choice import Choice, slope_of
-from jaxspline.selection.criteria import Criterion
+from jaxspline.selection.criteria import CLEAR_GAIN, Criterion
 from jaxspline.solvers.summary import Profiler
-from jaxspline.support.arrays import epsilon, safe_divide
+from jaxspline.support.arrays import epsilon, only_if, safe_divide
 from jaxspline.support.devices import varying_like
 
 MAX_STEPS = 50
 # How far past the grid, in log lam, a df may be looked for.
 DF_REACH = 30.0
 # How far the default follows GCV past the log lam at which its gain is clearest.
-PAST_CLEAREST = 3.0
+PAST_CLEAREST = 1.5
 # The slopes of these criteria are unit-free, and rise about this fast.
 SLOPES = {"default": 0.5, "reml": 0.4, "gcv": 0.8}
 
 
-def choose(profiler: Profiler, criterion: Criterion) -> Choice:
-    """The best log lam. Both arguments must be constants to derivatives."""
+def choose(profiler: Profiler, criterion: Criterion, has_rows: bool = True) -> Choice:
+    """The best log lam. The arguments must be constants to derivatives.
+
+    Args:
+        has_rows: whether the profiler can leave out one observation at a time.
+    """
     sizes, profile = profiler.sizes, profiler.on_grid()
     scores = criterion.scores_on_grid(profiler, profile)
 
     def slope(log_lam: Array, criterion: Criterion) -> Array:
         return slope_of(log_lam, (criterion, profiler))
 
-    choice = minimise(criterion, profile.log_lam, scores, slope, profiler.tolerance)
+    def confirms(smooth: Array, rough: Array) -> Array:
+        """GCV takes all leverages as equal, which misleads it where the noise is uneven."""
+        errors = lax.map(profiler.leave_one_out, jnp.stack([smooth, rough])) + sizes.rounding
+        return sizes.n * jnp.log(errors[0] / errors[1]) > CLEAR_GAIN
+
+    check = confirms if has_rows else None
+    choice = minimise(criterion, profile.log_lam, scores, slope, profiler.tolerance, check)
     log_lam, line = choice.log_lam, sizes.rank <= sizes.null_dimension
     if criterion.name == "df":
         line |= criterion.target <= sizes.null_dimension
@@ -48,12 +59,19 @@ def minimise(
     scores: Array,
     slope: Callable[[Array, Criterion], Array],
     tolerance: float,
+    confirms: Callable[[Array, Array], Array] | None = None,
 ) -> Choice:
-    """The best log lam, which is inf past the grid's end."""
+    """The best log lam, which is inf past the grid's end.
+
+    Args:
+        confirms: a second opinion on whether the second log lam predicts better than the first.
+    """
     reach = DF_REACH if criterion.name == "df" else 0.0
     lo, hi = grid[0] - reach, grid[-1] + reach
     if criterion.name == "default":
         (of_reml, of_gcv), predictive, clearest = _arbitrate(grid, scores)
+        if confirms:
+            predictive = only_if(predictive, partial(confirms, of_reml, clearest), predictive)
         lo = jnp.where(predictive, jnp.maximum(clearest - PAST_CLEAREST, lo), lo)
         follows_gcv = predictive | (not criterion.is_laplace and of_gcv > of_reml)
         start = jnp.maximum(jnp.where(follows_gcv, of_gcv, of_reml), lo)

@@ -43,4 +43,4 @@ class Widening(NamedTuple):
     def at(self, x: Array) -> Array:
         if self.sites is None:
             return self.factor
-        return jnp.interp(jnp.nan_to_num(x), self.sites, self.factor)
+        return jnp.interp(jnp.nan_to_num(x), *map(jnp.nan_to_num, (self.sites, self.factor)))

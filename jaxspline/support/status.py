@@ -117,7 +117,8 @@ _MESSAGES = {
     Status.BASIS_TOO_SMALL: (
         "the data have detail that the default basis is too small for, and it cannot grow under "
         "jit or vmap, or past its limit. Give a basis with more knots, such as "
-        "js.BSplineBasis(js.quantile_knots(x, 200)), or for one column use js.smoothing_spline."
+        "js.BSplineBasis(js.quantile_knots(x, 200)), or for one column use js.smoothing_spline. "
+        "If the detail is only correlated noise, give lam."
     ),
     Status.BAD_SLOPES: "slopes must be finite.",
     Status.BAD_LOSS: (

@@ -26,7 +26,21 @@ def test_overdispersed_counts_get_a_smooth_curve_and_an_honest_band(fitter):
     assert covered(fits, X, 3 + WAVE).mean() > 0.92
 
 
-def test_so_do_successes_in_correlated_trials():
+def test_so_do_counts_whose_variance_is_not_in_proportion():
+    random, curve = np.random.default_rng(0), 4.6 + 2 * WAVE
+    for luck in (random.gamma(2, 0.5, SHAPE), 10 * (random.random(SHAPE) < 0.1)):
+        fits = js.smoothing_spline(X, random.poisson(np.exp(curve) * luck), family="poisson")
+        assert np.max(np.asarray(fits.df)) < 20
+        assert covered(fits, X, curve).mean() > 0.8
+
+
+def test_a_weekly_cycle_in_counts_is_no_dispersion():
+    curve = 3 + np.sin(2 * np.pi * np.arange(300) / 7) / 2
+    y = np.random.default_rng(0).poisson(np.exp(curve), SHAPE)
+    assert error(js.smoothing_spline(X, y, family="poisson"), X, curve) < 0.17
+
+
+def test_successes_in_correlated_trials_get_an_honest_band():
     random, chance = np.random.default_rng(0), expit(WAVE) * np.ones(SHAPE)
     y = random.binomial(51, random.beta(9 * chance, 9 * (1 - chance)))
     fits = js.smoothing_spline(X, y, family="binomial", trials=51)

@@ -43,9 +43,9 @@ def test_noise_does_not_make_it_grow():
 
 
 def test_each_curve_of_a_batch_gets_what_it_would_alone():
-    y = np.stack([FAST, SLOW]) + NOISE
+    y = np.stack([np.sin(2 * np.pi * 70 * X), SLOW, FAST]) + NOISE
     fits = js.penalized_spline(X, y)
-    for row in (0, 1):
+    for row in range(3):
         alone = js.penalized_spline(X, y[row])
         close(np.stack(fits.interval(X))[:, row], np.stack(alone.interval(X)), 1e-4)
 

@@ -36,6 +36,13 @@ def test_it_loses_nothing_to_reml_on_plain_curves(spread):
         assert default < 1.03 * reml
 
 
+def test_long_tails_are_not_taken_for_a_cycle():
+    truth = np.sin(6 * UNEVEN)
+    y = truth + 0.2 * (np.exp(noise(200, 365)) - np.exp(0.5))
+    default, reml = errors(UNEVEN, truth, y, (None, "reml"))
+    assert default < 1.03 * reml
+
+
 def test_the_weekly_cycle_is_found_under_jit_and_vmap_and_jointly():
     y = WEEKLY + 0.3 * noise(3, 365)
     plain = js.smoothing_spline(U, y)

@@ -1,5 +1,7 @@
 """Robust fits, quantiles and shapes on awkward but ordinary data, against the truth."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from tests.helpers import close, covered, error, noise
 X = np.linspace(0, 1, 400)
 WAVE, NOISE = np.sin(6 * X), noise(20, 400)
 CHANCE = np.random.default_rng(0).random((20, 400))
+NATURAL = js.NaturalBasis(js.uniform_knots(0, 0.98, 5))
 both = pytest.mark.parametrize("fitter", [js.smoothing_spline, js.penalized_spline])
 losses = pytest.mark.parametrize("loss", ["robust", js.Quantile(0.5)], ids=["robust", "median"])
 
@@ -69,6 +72,19 @@ def test_a_steep_feature_is_no_run_of_outliers(truth):
     assert beside_least_squares(truth + 0.01 * NOISE, truth, "robust") < 1.15
 
 
+def test_a_detection_limit_does_not_make_outliers_of_the_rest():
+    fits = js.smoothing_spline(X, np.maximum(WAVE - 0.3 + 0.1 * NOISE, 0), loss="robust")
+    assert np.mean(np.asarray(fits.weights) == 0) < 0.03
+
+
+def test_quartiles_of_a_seasonal_series_keep_apart():
+    truth = np.sin(2 * np.pi * np.arange(400) / 12)
+    fits = js.smoothing_spline(X, truth + 0.2 * NOISE, loss=js.Quantile([[0.25], [0.75]]))
+    low, high = np.asarray(fits(X))
+    assert 0.5 < np.mean(high - low) / (0.2 * 1.349) < 1.1
+    assert np.sqrt(np.mean(((low + high) / 2 - truth) ** 2)) < 0.14
+
+
 @both
 def test_quantile_bands_follow_the_spread(fitter):
     spread, levels = 0.05 * np.exp(3 * X), np.array([[0.5], [0.8]])
@@ -77,7 +93,26 @@ def test_quantile_bands_follow_the_spread(fitter):
     assert inside.reshape(2, 60, 5, -1).mean(axis=(1, 3)).min() > 0.9
 
 
-@both
+@losses
+def test_the_order_of_rows_with_tied_x_changes_nothing(loss):
+    x, y = np.round(X, 1), (WAVE + 0.3 * NOISE)[0]
+    order = np.lexsort((y, x))
+    fit, by_y = (js.smoothing_spline(x[own], y[own], loss=loss) for own in (slice(None), order))
+    close(by_y.interval(X), fit.interval(X), 1e-4)
+
+
+def test_a_failed_quantile_curve_leaves_the_gradient_of_a_shared_query_alone():
+    y = WAVE + 0.3 * NOISE
+    y[1] = np.nan
+    fits = js.smoothing_spline(X, y, loss=js.Quantile(0.5))
+    close(jax.grad(lambda x: fits.se(x)[0])(0.3), jax.grad(fits[0].se)(0.3), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "fitter",
+    [js.smoothing_spline, js.penalized_spline, partial(js.penalized_spline, basis=NATURAL)],
+    ids=["smoothing", "penalized", "natural"],
+)
 def test_the_quantiles_of_one_call_never_cross(fitter):
     levels, x = np.array([0.55, 0.05, 0.5, 0.1, 0.45, 0.95, 0.9]), X[::10]
 
