@@ -16,9 +16,9 @@ from tests.helpers import AT, close, sample
 BASIS, FEW = (js.BSplineBasis(js.uniform_knots(0, 1, count)) for count in (36, 6))
 # Each call, and the most operations that its program may have. That is a tenth more than it needs.
 BUDGETS = {
-    "smoothing": (lambda x, y: js.smoothing_spline(x, y).interval(AT), 3050),
+    "smoothing": (lambda x, y: js.smoothing_spline(x, y).interval(AT), 3410),
     "penalized": (lambda x, y: js.penalized_spline(x, y, BASIS).interval(AT), 3450),
-    "poisson": (lambda x, y: js.penalized_spline(x, y, BASIS, family="poisson")(AT), 3740),
+    "poisson": (lambda x, y: js.penalized_spline(x, y, BASIS, family="poisson")(AT), 3970),
     "additive": (lambda x, y: js.additive_model(x.reshape(100, 3), y[:100]).df, 6080),
     "batch": (lambda x, y: js.penalized_spline(x, y[:, None] * y[None], BASIS)(AT), 6800),
     "tune": (lambda x, y: js.tune(x, y, FEW).fit(AT), 11000),

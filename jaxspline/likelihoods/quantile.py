@@ -60,6 +60,8 @@ AT_MEDIAN, ON_THE_WAY = 16, 4
 PEAK = 1.3
 # A bound on q (1 - q) over the density, in local spreads. Normal noise has 0.63 at the median.
 MOST_NOISE = 0.8
+# The fewest points that the first stage leaves on either side of its curve.
+FEWEST_BEYOND = 4
 
 
 class _Measured(NamedTuple):
@@ -194,7 +196,7 @@ class Quantile(Tilted):
         So for lam the noise is at most what the local spread can account for.
         """
         y, weights, noise = self._on_the_way(memory)._working(cases, point)
-        most = MOST_NOISE * self._unevenness(cases, point._replace(scale=1.0))[1]
+        most = MOST_NOISE * self._unevenness(cases, point._replace(scale=jnp.ones(())))[1]
         return WorkingData(y, weights, Noise(jnp.minimum(noise, most), jnp.asarray(False)))
 
     def _working(self, cases: Cases, point: Iterate) -> tuple[Array, Array, Array]:
