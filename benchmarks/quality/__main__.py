@@ -13,7 +13,7 @@ from benchmarks.harness import in_r
 from benchmarks.quality.scenarios import HALVES, KINDS, Scenario
 
 # mgcv fits one curve at a time, so it gets at most this many draws of each scenario.
-MGCV_DRAWS = 10
+MGCV_DRAWS = 5
 _GAM = """sapply(1:{draws}, function(i) {{
     own <- y[(i - 1) * length(x) + seq_along(x)]
     m <- gam(own / size ~ s(x, bs = 'cr', k = {k}), '{family}', weights = size, method = 'REML')

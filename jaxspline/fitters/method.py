@@ -88,7 +88,10 @@ class Method(Pytree):
     ) -> tuple[OwnSolver, Choice]:
         """Search for lam. The solver that is returned may be good at that lam only."""
         profiler = self.profiler(stop_gradient(solver), smoothness.rule)
-        choice = search.choose(profiler, stop_gradient(smoothness.criterion(posed.totals.units)))
+        criterion = stop_gradient(smoothness.criterion(posed.totals.units))
+        # Leaving out takes as much memory again as the fit, which very long data cannot spare.
+        short = posed.sample is not None and posed.sample.y.size <= 2**20
+        choice = search.choose(profiler, criterion, leave_out=short)
         return solver, smoothness.unless_held(choice, posed.log_unit)
 
     def finish(

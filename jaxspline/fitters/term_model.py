@@ -130,7 +130,7 @@ class TermModel(Method):
             choice = newton.choose(criterion, solver.system, start)
         else:
             modes = self.profiler(solver, smoothness.rule)
-            choice = search.choose(modes, criterion, has_rows=criterion.noise is not None)
+            choice = search.choose(modes, criterion, leave_out=criterion.noise is not None)
         choice = smoothness.unless_held(choice, posed.log_unit)
         return solver.at(choice.log_lam, modes), choice
 

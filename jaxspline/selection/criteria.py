@@ -99,6 +99,8 @@ class Criterion(Pytree):
         barrier = -integral(jnp.nan_to_num(guard(summary.df, sizes)))
         reml, gcv = self.reml(summary, sizes), self.gcv(summary, sizes)
         clear = _clear_gain(summary.residual_df, sizes.n, step)
+        if self.noise:  # a gain counts against the known noise, even if the residuals are less
+            clear *= jnp.maximum(sizes.n * self.noise.least * jnp.exp(-gcv / sizes.n), 1)
         return jnp.stack([reml + REML_GUARD * barrier, gcv + GCV_GUARD * barrier, clear])
 
     def pulls(self, solver: Solver, log_lam: Array) -> list[Array]:
@@ -119,7 +121,9 @@ class Criterion(Pytree):
         push = guard(summary.df, sizes)
         if summary.by_lam and log_lam.ndim:
             push *= safe_divide(summary.by_lam[1], summary.df - sizes.null_dimension)
-        return [rougher, smoother + REML_GUARD * push, gcv[0], gcv[1] + GCV_GUARD * push]
+        # On a fast cycle GCV is level up to interpolation, so there its guard grows with n.
+        more = 1 if log_lam.ndim else 1 + jnp.where(self.predictive, sizes.n * push**3, 0)
+        return [rougher, smoother + REML_GUARD * push, gcv[0], gcv[1] + GCV_GUARD * push * more]
 
     def _reml_pulls(self, summary: Summary, sizes: Sizes) -> list[Array]:
         penalty, penalized = summary.by_lam or (summary.penalty, summary.df - sizes.null_dimension)

@@ -17,17 +17,15 @@ from jaxspline.support.devices import varying_like
 MAX_STEPS = 50
 # How far past the grid, in log lam, a df may be looked for.
 DF_REACH = 30.0
-# How far the default follows GCV past the log lam at which its gain is clearest.
-PAST_CLEAREST = 1.5
 # The slopes of these criteria are unit-free, and rise about this fast.
 SLOPES = {"default": 0.5, "reml": 0.4, "gcv": 0.8}
 
 
-def choose(profiler: Profiler, criterion: Criterion, has_rows: bool = True) -> Choice:
+def choose(profiler: Profiler, criterion: Criterion, leave_out: bool) -> Choice:
     """The best log lam. The arguments must be constants to derivatives.
 
     Args:
-        has_rows: whether the profiler can leave out one observation at a time.
+        leave_out: whether the default may ask the profiler for leave-one-out errors.
     """
     sizes, profile = profiler.sizes, profiler.on_grid()
     scores = criterion.scores_on_grid(profiler, profile)
@@ -40,7 +38,7 @@ def choose(profiler: Profiler, criterion: Criterion, has_rows: bool = True) -> C
         errors = lax.map(profiler.leave_one_out, jnp.stack([smooth, rough])) + sizes.rounding
         return sizes.n * jnp.log(errors[0] / errors[1]) > CLEAR_GAIN
 
-    check = confirms if has_rows else None
+    check = confirms if leave_out else None
     choice = minimise(criterion, profile.log_lam, scores, slope, profiler.tolerance, check)
     log_lam, line = choice.log_lam, sizes.rank <= sizes.null_dimension
     if criterion.name == "df":
@@ -72,9 +70,8 @@ def minimise(
         (of_reml, of_gcv), predictive, clearest = _arbitrate(grid, scores)
         if confirms:
             predictive = only_if(predictive, partial(confirms, of_reml, clearest), predictive)
-        lo = jnp.where(predictive, jnp.maximum(clearest - PAST_CLEAREST, lo), lo)
         follows_gcv = predictive | (not criterion.is_laplace and of_gcv > of_reml)
-        start = jnp.maximum(jnp.where(follows_gcv, of_gcv, of_reml), lo)
+        start = jnp.where(follows_gcv, of_gcv, of_reml)
         criterion = criterion.decided(predictive)
     else:
         start, curvature = _deepest_dip(grid, scores)

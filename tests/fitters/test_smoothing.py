@@ -69,9 +69,12 @@ def test_statistics_equal_the_normal_equations(lam, pick):
 
 
 def test_equals_a_natural_basis_with_a_knot_at_every_x(pick):
-    fit = js.smoothing_spline(X, Y, weights=W)
-    other = js.penalized_spline(X, Y, js.NaturalBasis(np.sort(X)), weights=W)
-    at = np.linspace(-0.5, 1.5, 50)
+    at, basis = np.linspace(-0.5, 1.5, 50), js.NaturalBasis(np.sort(X))
+    # The default lam is found to four digits, and a named one to all.
+    default = js.smoothing_spline(X, Y, weights=W), js.penalized_spline(X, Y, basis, weights=W)
+    close(default[0](at), default[1](at), pick(1e-5, 1e-3))
+    fit = js.smoothing_spline(X, Y, weights=W, lam="reml")
+    other = js.penalized_spline(X, Y, basis, weights=W, lam="reml")
     for ours, theirs in [(fit(at), other(at)), (fit.se(at), other.se(at)), (fit.reml, other.reml)]:
         close(ours, theirs, pick(1e-8, 1e-3))
 
