@@ -117,13 +117,10 @@ def test_the_statistics_count_the_knots():
 
 
 def test_bands_cover_most_of_the_truth():
-    """Coverage is a mean over draws: single ones range from 78% to 100%.
-
-    It is below 95% because the bands take the knots as given.
-    """
+    """Coverage is a mean over draws, since it varies widely between single ones."""
     x, truth, rows = draws(KNOWN["heavisine"])
     fits = (automatic(x, y) for y in rows)
-    assert np.mean([abs(values - truth) < 2 * fit.se(at)[:512] for fit, values, at in fits]) > 0.88
+    assert np.mean([abs(values - truth) < 2 * fit.se(at)[:512] for fit, values, at in fits]) > 0.9
 
 
 @pytest.mark.parametrize("x", [[2.0], [0, 0, 1, 1], [0, 1, 3], range(7), np.linspace(0, 1, 300)])
