@@ -104,6 +104,10 @@ class Smoothing(Method):
     def batch_shape(self) -> Shape:
         return self.origin.high.shape
 
+    def footprint(self, points: int) -> int:
+        """The filters store several arrays, and `tight_scan` is quick only if those are small."""
+        return 4 * points
+
     def clean(self, data: Data) -> Sample:
         return clean(data, data.x.terms)
 

@@ -7,7 +7,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxspline.polynomial import powers
-from jaxspline.polynomial.spans import Frame, coordinate, find_piece_compactly, wrap
+from jaxspline.polynomial.spans import Frame, coordinate, find_piece_compactly, tabulated, wrap
 from jaxspline.support.arrays import epsilon, nan_unless, take
 from jaxspline.support.exporting import exportable
 
@@ -52,21 +52,22 @@ def place(
 ) -> tuple[Array, Array, Array]:
     """Each point's piece, its coordinate there, and whether the curve has a value at it."""
     finite = jnp.isfinite(x)
-    x = jnp.where(finite, x, stop_gradient(knots[0]))
-    x = wrap(knots, x) if periodic else x
-    piece = find_piece_compactly(knots, x)
-    return piece, coordinate(frame, piece, x), finite & take(defined, piece)
+    safe = jnp.where(finite, x, stop_gradient(knots[0]))
+    safe = wrap(knots, safe) if periodic else safe
+    piece = find_piece_compactly(knots, safe if periodic else x)
+    frame, defined = tabulated((frame, defined.astype(x.dtype)), x)
+    t = jnp.where(finite, coordinate(frame, piece, safe), 0)
+    return piece, t, finite & (take(defined, piece) > 0)
 
 
 def evaluate(pieces: Pieces, x: Array, deriv: int = 0) -> Array:
     knots, frame, _, drift = pieces
     piece, t, valid = place(knots, frame, pieces.defined, x, drift is not None)
-    coef = powers.differentiate(pieces.finite_coef, deriv, frame.scale)
+    coef = tabulated(powers.differentiate(pieces.finite_coef, deriv, frame.scale), x)
     value = powers.horner_by_piece(coef, piece, t)
     if drift is None:  # a flat tail has a value at infinity too
-        for tail, far in ((0, -jnp.inf), (-1, jnp.inf)):
-            reached = (x == far) & pieces.defined[tail] & (coef[tail, 1:] == 0).all()
-            value, valid = jnp.where(reached, coef[tail, 0], value), valid | reached
+        flat = pieces.defined & (coef[:, 1:] == 0).all(axis=1)
+        valid |= jnp.isinf(x) & (take(tabulated(flat.astype(x.dtype), x), piece) > 0)
     elif drift.size > deriv + 1:
         period = knots[-1] - knots[0]
         drift = powers.differentiate(drift, deriv, period)

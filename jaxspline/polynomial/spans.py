@@ -7,13 +7,15 @@ includes its left end, and the last span that has any width includes its right e
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
 from jaxspline.data.arrays import ArrayLike, Host, read
-from jaxspline.support.arrays import stored, take, with_value
+from jaxspline.polynomial.sums import CHUNK
+from jaxspline.support.arrays import exceeds, stored, take, with_value
 from jaxspline.support.exporting import exportable
 from jaxspline.support.status import Status
 from jaxspline.support.types import EitherArray, Numbers
@@ -47,6 +49,11 @@ def in_order(knots: Numbers, xp: ModuleType = jnp) -> Array:
     return (xp.diff(knots) >= 0).all(axis=-1) & (width > 0) & xp.isfinite(width)
 
 
+def tabulated[Tables](tables: Tables, x: Array) -> Tables:
+    """Tables that many points are to look up. XLA would compute an entry anew for each of them."""
+    return jax.tree.map(stored, tables) if exceeds(x.size, 8 * CHUNK) else tables
+
+
 def find_piece(knots: Array, x: Array) -> Array:
     return find_piece_compactly(knots, x).astype(jnp.int32)
 
@@ -59,15 +66,16 @@ def find_piece_compactly(knots: Array, x: Array) -> Array:
     levels = knots.size.bit_length()
     edges = jnp.where(knots == last, past_last, knots)
     # NaN compares false with everything, so the search never steps into the padding.
-    edges = jnp.pad(edges, (0, 2**levels - knots.size), constant_values=jnp.nan)
-    piece = jnp.zeros_like(x, np.min_scalar_type(-(2**levels) - 1))
-    # The top three levels are quicker as seven comparisons, which need no gather.
-    levels = max(levels - 3, 0)
-    for edge in range(2**levels, knots.size + 1, 2**levels):
-        piece = jnp.where(edges[edge - 1] <= x, edge, piece)
-    for level in reversed(range(levels)):
-        piece = jnp.where(take(edges, piece + (2**level - 1)) <= x, piece + 2**level, piece)
-    return stored(piece)
+    edges = tabulated(jnp.pad(edges, (0, 2**levels - knots.size), constant_values=jnp.nan), x)
+    # The top two levels are quicker as three comparisons, which need no gather.
+    piece, below = jnp.zeros_like(x, jnp.int32), max(levels - 2, 0)
+    for rank in range(1, 2 ** (levels - below)):
+        piece = jnp.where(edges[rank * 2**below - 1] <= x, rank, piece)
+    # A select here would compile to a branch, which is mispredicted half the time.
+    for level in reversed(range(below)):
+        middles = edges[2**level - 1 :: 2 ** (level + 1)]
+        piece = 2 * piece + (take(middles, piece) <= x).astype(jnp.int32)
+    return stored(piece.astype(np.min_scalar_type(-(2**levels) - 1)))
 
 
 def coordinate(frame: Frame, piece: Array, x: Array) -> Array:

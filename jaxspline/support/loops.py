@@ -2,8 +2,8 @@
 
 XLA does this by itself only for the very smallest steps, but it obeys a mark on a call. The mark
 has no public contract, so it is set only on the versions of JAX that are known to honour it. On
-any other the loop is a plain scan, with the same results. JAX 0.12 ignores the mark beside arrays
-of over 256 kB.
+any other the loop is a plain scan, with the same results. JAX 0.12 ignores the mark if two of the
+loop's kernels each touch 256 kB or more, so the arrays that it scans must be small.
 """
 
 from collections.abc import Callable
