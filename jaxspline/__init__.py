@@ -31,10 +31,11 @@ from jaxspline.models.priors import CentredBasis, SmoothPrior
 from jaxspline.polynomial.curve import PiecewisePolynomial
 from jaxspline.storage.files import load, save
 from jaxspline.support.status import Status
-from jaxspline.tuning.held_out import Blocks
+from jaxspline.tuning.folds import Blocks, Folds
 from jaxspline.tuning.loss import validation_loss
 from jaxspline.tuning.regression import regression_spline
-from jaxspline.tuning.tune import History, Tuned, tune
+from jaxspline.tuning.results import History, Tuned
+from jaxspline.tuning.tune import tune
 
 __version__ = "0.3.0"
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "Categorical",
     "CentredBasis",
     "Fit",
+    "Folds",
     "History",
     "MonotoneSpline",
     "NaturalBasis",

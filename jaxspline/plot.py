@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib import dates
@@ -120,21 +121,27 @@ def criterion(
 
 
 def history(tuned: js.Tuned, *, axes: Sequence[Axes] | None = None) -> Sequence[Axes]:
-    """The held-out loss, λ and the knots' paths over the steps of `tune`, on three axes."""
-    _check_single(tuned.fit)
-    path = tuned.history
-    loss, knots = np.asarray(path.loss), np.asarray(path.knots)
+    """The held-out loss, λ and the knots' paths over the steps of `tune`.
+
+    Each column with knots to learn has axes of its own. A batch must share lam and the knots.
+    """
+    path, several = tuned.history, isinstance(tuned.history.offsets, tuple)
+    if path.log_lam.ndim > 1 + several or np.ndim(jax.tree.leaves(path.offsets)[0]) > 2:
+        raise ValueError("the curves of this batch have paths of their own. Plot one: tuned[i].")
+    loss, each = np.asarray(path.loss), path.knots
+    knots = [np.asarray(own) for own in (each if isinstance(each, tuple) else [each]) if own.size]
+    knots = [own for own in knots if len(knots) == 1 or own.shape[-1] > 2]
     if axes is None:
-        count = 3 if knots.size else 2
+        count = 2 + len(knots)
         axes = plt.subplots(1, count, figsize=(3.6 * count, 3.2), layout="constrained")[1]
     axes[0].plot(loss)
     axes[0].plot(np.nanargmin(loss), np.nanmin(loss), "o", color="C3")
     axes[0].set(xlabel="step", ylabel="held-out loss")
     axes[1].plot(np.asarray(path.log_lam) / math.log(10))
     axes[1].set(xlabel="step", ylabel="log₁₀ λ")
-    if knots.size:
-        axes[2].plot(knots, color="C0")
-        axes[2].set(xlabel="step", ylabel="knots")
+    for ax, own in zip(axes[2:], knots, strict=False):
+        ax.plot(own, color="C0")
+        ax.set(xlabel="step", ylabel="knots")
     return axes
 
 

@@ -67,7 +67,7 @@ def test_the_users_functions_run_in_their_own_mode():
         )
         return abs(prediction - y)
 
-    assert js.validation_loss(X, Y, lam=0.01, loss=score).dtype == np.float32
+    assert js.validation_loss(X, Y, lam=0.01, score=score).dtype == np.float32
     assert seen == {(False, "float32", "float32")}
 
 

@@ -13,7 +13,8 @@ from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.tensor import TensorBasis
 from jaxspline.data.arrays import ArrayLike, read
 from jaxspline.data.lengths import padded
-from jaxspline.data.observations import Observations
+from jaxspline.data.observations import Centring, Observations
+from jaxspline.data.sample import Data
 from jaxspline.data.tables import Table, split_table
 from jaxspline.fitters.additive_fit import AdditiveFit
 from jaxspline.fitters.additive_method import Additive
@@ -63,7 +64,7 @@ def additive_model(
     (2.0, 2.0)
     """
     terms = AskedTerms.read(bases, split_table(X))
-    observations = per_exposure(_observe(terms, y, weights), family, offset, trials)
+    observations = per_exposure(observe_terms(terms, y, weights), family, offset, trials)
     return _fit(terms, observations, lam, family, dispersion, penalty, order)
 
 
@@ -132,7 +133,7 @@ def _one_term(basis: TensorBasis | None, count: int) -> TensorBasis | tuple[None
     return (None,) * count if basis is None else basis
 
 
-def _observe(terms: AskedTerms, y: ArrayLike, weights: ArrayLike | None) -> Observations:
+def observe_terms(terms: AskedTerms, y: ArrayLike, weights: ArrayLike | None) -> Observations:
     x, y = terms.numbered_columns(), read(y, "y")
     if not x[0].shape:
         raise ValueError(
@@ -158,7 +159,7 @@ def _fit(
     measure = Penalty.checked(penalty, whole_number(order, "order", 1), None)
     given = [item.offsets for item in terms.asked if isinstance(item, Basis)]
     length, dtype = observations.length, observations.precision(*given)
-    smoothness = _read_lam(lam, len(terms.asked), dtype)
+    smoothness = read_lams(lam, len(terms.asked), dtype)
     objective = read_objective("squared", family, dispersion, smoothness)
     terms, observations = terms.with_levels(observations)
     if not observations.on_grid:
@@ -166,22 +167,14 @@ def _fit(
     centring = objective.centring if objective else "used"
 
     def fit_on(spans: Spans) -> tuple[Fit, Array | None]:
-        basis, data = terms.placed(observations, dtype, measure, centring, spans)
-        if basis.size > MAX_SIZE:
-            raise ValueError(
-                f"the terms have {basis.size} functions in all, and a fit takes at most "
-                f"{MAX_SIZE}, since its time grows with the cube of that number. Use fewer knots "
-                "or levels."
-            )
+        model, data = model_of_terms(terms, observations, dtype, measure, centring, spans)
         batch_shape(
             data=observations.batch_shape,
-            bases=basis.batch_shape,
+            bases=model.batch_shape,
             lam=smoothness.shape,
             dispersion=objective.batch_shape if objective else (),
         )
-        fit = fit_curves(
-            Additive(data.precision, basis, measure, grid=data.grid), data, smoothness, objective
-        )
+        fit = fit_curves(model, data, smoothness, objective)
         grows = any(spans) and smoothness.by_data
         return examined(fit, data, objective, spans) if grows else (fit, None)
 
@@ -189,7 +182,25 @@ def _fit(
     return as_given(fit, length, observations.on_host)
 
 
-def _read_lam(lam: ArrayLike | str | None, count: int, dtype: np.dtype) -> Smoothness:
+def model_of_terms(
+    terms: AskedTerms,
+    observations: Observations,
+    dtype: np.dtype,
+    penalty: Penalty,
+    centring: Centring,
+    spans: Spans,
+) -> tuple[Additive, Data]:
+    """The model with this many spans in each default basis, and the data against it."""
+    basis, data = terms.placed(observations, dtype, penalty, centring, spans)
+    if basis.size > MAX_SIZE:
+        raise ValueError(
+            f"the terms have {basis.size} functions in all, and a fit takes at most {MAX_SIZE}, "
+            "since its time grows with the cube of that number. Use fewer knots or levels."
+        )
+    return Additive(data.precision, basis, penalty, grid=data.grid), data
+
+
+def read_lams(lam: ArrayLike | str | None, count: int, dtype: np.dtype) -> Smoothness:
     smoothness = Smoothness.read(lam, None, dtype)
     if smoothness.rule == "loocv":
         raise ValueError('lam="loocv" is for one column. With several use "reml" or "gcv".')

@@ -18,6 +18,7 @@ from jaxspline.bases.basis import Basis
 from jaxspline.bases.lookups import Lookups, by_term
 from jaxspline.data.sample import Data, clean
 from jaxspline.fitters.fit import Fit
+from jaxspline.fitters.residuals import working_residuals
 from jaxspline.likelihoods.objective import Objective
 from jaxspline.selection.detail import Detail, find_detail
 from jaxspline.support.arrays import nan_unless, out_of_reach, safe_divide
@@ -151,19 +152,9 @@ def _detail(fit: Fit, data: Data, objective: Objective | None, grows: tuple[bool
     offsets = [
         axis.origin.offsets(x, axis._cycle) for axis, x in zip(axes, data.columns, strict=True)
     ]
-    sample, axes, level = clean(data, offsets), widened(axes), fit.spline.level
-    fitted = Lookups(tuple(axis._lookup() for axis in axes), groups).values(
-        fit.spline.working, sample.columns
-    )
-    origin, y = sample.units.origin, sample.given.y.astype(float)
-    fitted += (level.high - origin.high) + (level.low - origin.low)
-    residuals, weights = y - fitted, sample.weights.astype(float)
-    if objective:
-        assert fit.statistics.weights is not None
-        residuals = widened(objective).residuals(y, fitted, fit.sigma)
-        weights = fit.statistics.weights
-    used = (weights > 0) & jnp.isfinite(residuals)
-    fitted, residuals, weights = (jnp.where(used, own, 0) for own in (fitted, residuals, weights))
+    sample, axes = clean(data, offsets), widened(axes)
+    lookups = Lookups(tuple(axis._lookup() for axis in axes), groups)
+    fitted, residuals, weights = working_residuals(fit, sample, lookups, widened(objective))
     weights, unit = (
         safe_divide(weights, weights.max()),
         sample.units.y_scale if not objective else 1,

@@ -6,8 +6,9 @@ import numpy as np
 from jax import Array
 
 from jaxspline.bases.basis import Basis
+from jaxspline.bases.penalties import Penalty
 from jaxspline.data.arrays import ArrayLike
-from jaxspline.data.observations import Observations
+from jaxspline.data.observations import Centring, Observations
 from jaxspline.fitters.baselines import Baselines
 from jaxspline.fitters.batches import fit_curves
 from jaxspline.fitters.crossing import uncrossed
@@ -24,6 +25,7 @@ from jaxspline.fitters.parts import fit_in_parts
 from jaxspline.fitters.term_model import LEAST_LENGTH
 from jaxspline.likelihoods.exposure import per_exposure
 from jaxspline.likelihoods.losses import Asymmetric, Tilted
+from jaxspline.likelihoods.objective import Objective
 from jaxspline.likelihoods.quantile import Quantile
 from jaxspline.selection.smoothness import Smoothness
 from jaxspline.solvers import shapes
@@ -89,14 +91,7 @@ def penalized_spline(
     dtype = observations.precision(None if basis is None else basis.offsets)
     smoothness = Smoothness.read(lam, df, dtype, joint_lam)
     objective = read_objective(loss, family, dispersion, smoothness)
-    if shape is not None:
-        _check_shape(one_of(shape, "shape", shapes.SHAPES), basis, family)
-
-    centring = objective.centring if objective else "used"
-    # The steps of IRLS know of no origin, and this shape must know where zero is.
-    centring = centring_for(
-        basis, measure, "zero" if objective and shape == "nonnegative" else centring
-    )
+    centring = read_shape(shape, basis, measure, objective)
 
     def fit(
         observations: Observations,
@@ -126,6 +121,19 @@ def penalized_spline(
     rows = np.broadcast_shapes(observations.batch_shape, () if basis is None else basis.batch_shape)
     found = uncrossed(found, objective, smoothness, rows, shape)
     return as_given(found, observations.length, observations.on_host)
+
+
+def read_shape(
+    shape: str | None, basis: Basis | None, penalty: Penalty, objective: Objective | None
+) -> Centring:
+    """Check any shape against the model, and say what may set the origin of y."""
+    if shape is not None:
+        family = objective.family if objective else "gaussian"
+        _check_shape(one_of(shape, "shape", shapes.SHAPES), basis, family)
+    # The steps of IRLS know of no origin, and this shape must know where zero is.
+    if objective and shape == "nonnegative":
+        return "zero"
+    return centring_for(basis, penalty, objective.centring if objective else "used")
 
 
 def _check_shape(shape: str, basis: Basis | None, family: str) -> None:

@@ -111,9 +111,13 @@ class Smoothing(Method):
     def clean(self, data: Data) -> Sample:
         return clean(data, data.x.terms)
 
-    def for_irls(self, sample: Sample) -> Self:
+    def in_order(self, sample: Sample) -> Self:
+        """With the order of x, so that repeated fits need not find it again."""
         order = device_order(sample.x, sample.present) if self.order is None else self.order
-        return self._replace(order=order, iterating=True)
+        return self._replace(order=order)
+
+    def for_irls(self, sample: Sample) -> Self:
+        return self.in_order(sample)._replace(iterating=True)
 
     def pose(self, sample: Sample, smoothness: Smoothness, fault: Array) -> Posed:
         status = first_fault((sample.status != 0, sample.status), (fault != 0, fault))

@@ -102,13 +102,17 @@ class TermModel(Method):
             (sample.status != 0, sample.status),
             (~jnp.stack([own.in_order for own in smooths]).all(), Status.BAD_KNOTS),
             (~has_penalty.all(), Status.REPEATED_KNOTS),
-            *(_strays(*own, sample.present) for own in zip(smooths, sample.columns, strict=True)),
+            *(strays(*own, sample.present) for own in zip(smooths, sample.columns, strict=True)),
             (fault != 0, fault),
         )
-        log_unit = self.ready.measures().log_unit + jnp.log(sample.units.weight_scale)
+        log_unit = self.log_unit(sample)
         safe, sample = stop_gradient_unless(status == 0, (self, sample))
-        log_unit = log_unit if self._has_several_lams else log_unit[0]
         return Posed(safe, sample, sample.totals(), log_unit, status)
+
+    def log_unit(self, sample: Sample) -> Array:
+        """The user's log lam less the solver's."""
+        log_unit = self.ready.measures().log_unit + jnp.log(sample.units.weight_scale)
+        return log_unit if self._has_several_lams else log_unit[0]
 
     def rows(self, sample: Sample) -> Rows:
         return Rows(self.design or self._design(sample), sample.response)
@@ -179,7 +183,9 @@ class TermModel(Method):
         if smoothness.rule == "loocv" or not self.is_linear:
             return None
         conclude = _optimised if smoothness.given or self._has_several_lams else _brief
-        fit = conclude(self, *_reduce(self, data, smoothness), smoothness)
+        # The reduction only checks a lam that is given, so any other is 1 to it.
+        checked = smoothness if smoothness.given else smoothness.at_one()
+        fit = conclude(self, *_reduce(self, data, checked), smoothness)
         # Without the rows that status is only a suspicion.
         return None if fetch(fit.code) == Status.SWINGS_TOO_WIDE else fit
 
@@ -205,7 +211,7 @@ def constants_are_free(basis: Basis | None, penalty: Penalty) -> bool:
     return penalty.order > 0 and not vanishes
 
 
-def _strays(smooth: Smooth, x: Array, present: Array) -> tuple[Array | bool, Status]:
+def strays(smooth: Smooth, x: Array, present: Array) -> tuple[Array | bool, Status]:
     """Whether any x lies where the basis is undefined."""
     if smooth.basis.extrapolate != "nan":
         return False, Status.OK

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import scatter_rows
+from jaxspline.bases.tables import Lookup
 from jaxspline.data.origin import Origin
 from jaxspline.data.sample import Response
 from jaxspline.knots.adaptive import Estimate
@@ -113,19 +114,22 @@ def _landscape_of_one(basis: Basis, curve: Curves) -> Landscape:
     jacobian -= matmul(matmul(jacobian, q), q.T)
 
     # Dropping a knot forbids the jump in the highest derivative there.
-    widths = live.frame.scale[1:-1, None]
-    narrower = jnp.minimum(widths[:-1], widths[1:])
-    tops = scatter_rows(indices, live.polynomials[..., -1], size)[1:-1]
-    before, after = (
-        (narrower / widths[:-1]) ** basis.degree,
-        (narrower / widths[1:]) ** basis.degree,
-    )
-    jumps = after * tops[1:] - before * tops[:-1]
-    jumps = matmul(safe_divide(jumps, abs(jumps).max(axis=1, keepdims=True)), inverse)
+    jumps = matmul(jumps_at_knots(live), inverse)
     worth = safe_divide(matmul(jumps, projected) ** 2, (jumps**2).sum(axis=1))
     df, ridged = (q[: len(design)] ** 2).sum(), (residual[len(design) :] ** 2).sum()
     slope, curvature = -matmul(jacobian, residual), matmul(jacobian, jacobian.T)
     return Landscape(rss, slope, curvature, worth, Estimate(coef, inverse, df, rss - ridged))
+
+
+def jumps_at_knots(live: Lookup) -> Array:
+    """For each interior knot, a row that gives the jump in the highest derivative, to a factor."""
+    widths, degree = live.frame.scale[1:-1, None], live.polynomials.shape[-1] - 1
+    narrower = jnp.minimum(widths[:-1], widths[1:])
+    tops = scatter_rows(live.indices, live.polynomials[..., -1], live.size)[1:-1]
+    jumps = (narrower / widths[1:]) ** degree * tops[1:] - (
+        narrower / widths[:-1]
+    ) ** degree * tops[:-1]
+    return safe_divide(jumps, abs(jumps).max(axis=1, keepdims=True))
 
 
 def tidy(knots: Array, count: Array) -> Array:

@@ -55,11 +55,11 @@ class Goal(NamedTuple):
         return jnp.where(allowed & ~jnp.isnan(score), score, jnp.inf)
 
 
-def best_knots(ground: Ground, count: int, *, thorough: bool = True) -> Array:
+def best_knots(ground: Ground, count: int) -> Array:
     """The least-squares knots."""
     if not count:
         return ground.sites[:0]
-    n, rounds = jnp.maximum(ground.n, 1), 2 * count + 4 if thorough else 4
+    n, rounds = jnp.maximum(ground.n, 1), 2 * count + 4
     goal = Goal(n, ground.floor, 0 * n, jnp.int32(count), jnp.int32(count))
     visits = _search(ground, goal, count + 2, rounds, effort=8, prior=FAINT_PRIOR)
     return visits.knots[goal.score(visits).argmin(), :count]

@@ -131,6 +131,9 @@ class Family(Objective):
         saturated = cases.mean(variance) < EPSILON * self.derivatives(mean, self.link(mean))[1]
         return Iterate(fitted, scale), highest, jnp.where(saturated, jnp.nan, change)
 
+    def loss(self, y: Array, fitted: Array, scale: Array) -> Array:
+        return 2 * self.half_deviance(y, fitted)
+
     def residuals(self, y: Array, fitted: Array, sigma: Array) -> Array:
         return safe_divide(*self.derivatives(y, fitted)[:2])
 

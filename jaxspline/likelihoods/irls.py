@@ -45,8 +45,7 @@ def irls(
     regressor: Regressor, objective: Objective, sample: Sample, smoothness: Smoothness
 ) -> tuple[Outcome, Scores]:
     """Fit one curve. If the status is not OK, the curve need not be NaN yet."""
-    weights = sample.weights.astype(float) * sample.units.weight_scale
-    cases = Cases(jnp.where(sample.present, sample.given.y.astype(float), 0), weights, sample.n)
+    cases = Cases.of(sample)
     faults = (sample.status, objective.fault(cases), smoothness.lam_status())
     fault = first_fault(*((own != 0, own) for own in faults))
     objective, sample, cases, smoothness = stop_gradient_unless(
@@ -62,7 +61,7 @@ def irls(
     scores = objective.scores(cases, last.point, last.memory[0], outcome, scores)
 
     point, df = stop_gradient((last.point, outcome.summary.df))
-    if exact := objective.exact_stage(stop_gradient(cases), point, df):
+    if exact := objective.exact_stage(stop_gradient(cases), point, last.memory[0], df):
         chosen = Smoothness("log_lam", outcome.log_lam)
         inputs = inputs._replace(objective=exact.objective, smoothness=chosen)
         _, finished, (final, _) = _iterate(inputs, point, stop_gradient(exact.memory))

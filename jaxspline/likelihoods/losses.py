@@ -86,6 +86,9 @@ class Asymmetric(Tilted):
         change = cases.largest(jnp.where(crossed, cases.y - found.fitted, 0)) / size
         return point._replace(fitted=found.fitted), size, change
 
+    def loss(self, y: Array, fitted: Array, scale: Array) -> Array:
+        return jnp.where(y > fitted, self.level, 1 - self.level) * (y - fitted) ** 2
+
     def scores(
         self, cases: Cases, point: Iterate, memory: Memory, last: Outcome, plain: Scores
     ) -> Scores:

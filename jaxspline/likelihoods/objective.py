@@ -28,6 +28,12 @@ class Cases(NamedTuple):
     # Whatever the objective has measured of them.
     measured: Memory = None
 
+    @staticmethod
+    def of(sample: Sample) -> Cases:
+        """With the user's weights, and y measured from its origin."""
+        weights = sample.weights.astype(float) * sample.units.weight_scale
+        return Cases(jnp.where(sample.present, sample.given.y.astype(float), 0), weights, sample.n)
+
     @property
     def present(self) -> Array:
         return self.weights > 0
@@ -131,6 +137,16 @@ class Objective(Pytree):
         """Those of the working data, which have mean zero where the curve is right."""
         return y - fitted
 
-    def exact_stage(self, cases: Cases, point: Iterate, df: Array) -> ExactStage | None:
+    def loss(self, y: Array, fitted: Array, scale: Array) -> Array:
+        """What each observation adds to the objective at unit weight. It scores held-out points."""
+        raise NotImplementedError
+
+    def loss_scale(self, sample: Sample) -> Array:
+        """The scale that `loss` is given. It must not depend on the fit, which it is to judge."""
+        return jnp.ones(())
+
+    def exact_stage(
+        self, cases: Cases, point: Iterate, memory: Memory, df: Array
+    ) -> ExactStage | None:
         """The second stage, if there is one."""
         return None

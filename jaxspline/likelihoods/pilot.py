@@ -14,7 +14,7 @@ from jax.lax import stop_gradient
 
 from jaxspline.likelihoods.spread import Extent, closeness, scale_factor
 from jaxspline.likelihoods.windows import Series, quantile, windows
-from jaxspline.support.arrays import nan_unless, safe_divide, take
+from jaxspline.support.arrays import nan_unless, safe_divide, safe_sqrt, take
 
 PASSES, NARROWEST = 24, 9
 # In standard deviations: the cut-off of the passes, and that of an M-estimate of scale which
@@ -66,13 +66,13 @@ def pilot(series: Series, extent: Extent, factors: Array) -> Pilot:
     )
     curve = jnp.where(signal, jnp.nan_to_num(median), track)
     trust = jnp.where(present, closeness(misses, FAR * scale) ** 2, 0)
-    scale = jnp.sqrt(safe_divide((trust * misses**2).sum(), trust.sum()) / FAR_VARIANCE)
+    scale = safe_sqrt(safe_divide((trust * misses**2).sum(), trust.sum()) / FAR_VARIANCE)
     least += _noisier_stretches(
         nan_unless(~run[None], jnp.stack([jnp.where(signal, kinks, misses), kinks])), series
     )
     bend = abs(curve - series.running_mean(curve, jnp.asarray(2.0 * NARROWEST)))
     slack = series.running_mean(0.3 * bend + abs(curve - track), jnp.asarray(1.0 * NARROWEST))
-    return Pilot(*stop_gradient((curve, 2 * factors * slack, scale)), least)
+    return Pilot(*stop_gradient((curve, 2 * factors * slack)), scale, least)
 
 
 def _stretches(misses: Array, kinks: Array, despiked: Array, series: Series) -> tuple[Array, Array]:

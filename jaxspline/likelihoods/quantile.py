@@ -60,8 +60,9 @@ AT_MEDIAN, ON_THE_WAY = 16, 4
 PEAK = 1.3
 # A bound on q (1 - q) over the density, in local spreads. Normal noise has 0.63 at the median.
 MOST_NOISE = 0.8
-# The fewest points that the first stage leaves on either side of its curve.
-FEWEST_BEYOND = 4
+# The fewest points that the first stage leaves on either side of its curve: in all, and for each
+# degree of freedom of the median.
+FEWEST_BEYOND, BEYOND_PER_DF = 4, 0.5
 
 
 class _Measured(NamedTuple):
@@ -105,6 +106,14 @@ class _Measured(NamedTuple):
         )
 
 
+class _Progress(NamedTuple):
+    """The first stage's memory."""
+
+    steps: Array
+    # Rounded up, so that what follows from it has no derivative.
+    median_df: Array
+
+
 def _mean(cases: Cases, values: Array) -> Array:
     """Without the weights."""
     return jnp.where(cases.present, values, 0).sum() / cases.n
@@ -145,27 +154,32 @@ class Quantile(Tilted):
 
     def start(self, cases: Cases, lams: Shape) -> tuple[Iterate, Memory]:
         """With a wide scale, so that sharp features are fitted before it shrinks."""
-        return Iterate(cases.measured.curve, jnp.full_like(cases.n, 4)), jnp.zeros_like(cases.n)
+        zero = jnp.zeros_like(cases.n)
+        return Iterate(cases.measured.curve, zero + 4), _Progress(zero, zero)
 
-    def _on_the_way(self, steps: Array) -> Quantile:
-        """The first steps fit the median. An outer quantile alone would take a cycle for noise."""
-        share = jnp.clip((steps - AT_MEDIAN) / ON_THE_WAY, 0, 1)
-        return self._replace(level=self.level + (1 - share) * (0.5 - self.level))
+    def _levels(self, cases: Cases, progress: _Progress) -> tuple[Array, Array]:
+        """The level that this step aims at, and the nearest to it that the data can support.
+
+        The first steps fit the median, since an outer quantile alone would take a cycle for noise.
+        And with too few points beyond it, a curve would either interpolate or lose its shape.
+        """
+        share = jnp.clip((progress.steps - AT_MEDIAN) / ON_THE_WAY, 0, 1)
+        level = self.level + (1 - share) * (0.5 - self.level)
+        least = jnp.maximum(
+            jnp.minimum(FEWEST_BEYOND / cases.n, 0.1),
+            jnp.minimum(BEYOND_PER_DF * progress.median_df / cases.n, 0.25),
+        )
+        supported = jnp.where(level < least, least, level)
+        return level, jnp.where(supported > 1 - least, 1 - least, supported)
 
     def _scales(self, cases: Cases, point: Iterate) -> Array:
         """The residuals' scale about each point. The iterate's is a factor on the local spread."""
         extent, scales = cases.measured.extent, point.scale * cases.measured.local
         return jnp.hypot(scales, extent.negligible + TIE_SCALE * extent.resolution)
 
-    def _supported(self, cases: Cases) -> Array:
-        """The level for this stage. With no points beyond the curve, all would be signal."""
-        least = jnp.minimum(FEWEST_BEYOND / cases.n, 0.1)
-        level = jnp.where(self.level < least, least, self.level)
-        return jnp.where(level > 1 - least, 1 - least, level)
-
-    def _rounded(self, cases: Cases, point: Iterate) -> tuple[Array, Array, Array]:
+    def _rounded(self, cases: Cases, point: Iterate, level: Array) -> tuple[Array, Array, Array]:
         """The loss's slope, the curvature of a parabola above it, and the share that is its own."""
-        scales, level = self._scales(cases, point), self._supported(cases)
+        scales = self._scales(cases, point)
         width = ROUNDING * jnp.sqrt(level * (1 - level)) * scales
         residual = _within(cases.y - point.fitted, CUTOFF * scales) / width
         cosine = 1 / jnp.sqrt(1 + residual**2)
@@ -195,17 +209,20 @@ class Quantile(Tilted):
 
         So for lam the noise is at most what the local spread can account for.
         """
-        y, weights, noise = self._on_the_way(memory)._working(cases, point)
+        y, weights, noise, force = self._working(cases, point, memory)
         most = MOST_NOISE * self._unevenness(cases, point._replace(scale=jnp.ones(())))[1]
-        return WorkingData(y, weights, Noise(jnp.minimum(noise, most), jnp.asarray(False)))
+        return WorkingData(y, weights, Noise(jnp.minimum(noise, force * most), jnp.asarray(False)))
 
-    def _working(self, cases: Cases, point: Iterate) -> tuple[Array, Array, Array]:
+    def _working(self, cases: Cases, point: Iterate, progress: _Progress) -> tuple[Array, ...]:
         """The weights are those at which the working data have one variance, as criteria assume.
 
         On average they are the user's, times the density of the noise, over the unevenness.
+        They and the noise that follows them include the last result: how hard a point on the far
+        side can pull the exact curve, over how hard it can pull this one.
         """
-        scales, level = self._scales(cases, point), self._supported(cases)
-        slope, curvature, share = self._rounded(cases, point)
+        scales, (wanted, level) = self._scales(cases, point), self._levels(cases, progress)
+        force = wanted * (1 - wanted) / (level * (1 - level))
+        slope, curvature, share = self._rounded(cases, point, level)
         density, (uneven, typical) = share * curvature, self._unevenness(cases, point)
         chance = level * (1 - level)
         # A corner as wide as the steps of y leaves the slope less variance, and rounding adds some.
@@ -217,15 +234,19 @@ class Quantile(Tilted):
         cutoff = jnp.hypot(CUTOFF * scales, bend_allowance(cases.measured.series, point.fitted))
         trust = 1e-3 + closeness(cases.y - point.fitted, cutoff) ** 2
         weights = cases.weights * density * trust / uneven
-        return point.fitted + slope / density, weights, variance * typical / height
+        return (
+            point.fitted + slope / density,
+            force * weights,
+            force * variance * typical / height,
+            force,
+        )
 
     def update(
-        self, cases: Cases, point: Iterate, memory: Array, found: Regression
+        self, cases: Cases, point: Iterate, memory: _Progress, found: Regression
     ) -> tuple[Iterate, Memory, Array]:
         # Less than twice the step that the parabolas allow is sure to go downhill.
-        gain = stop_gradient(
-            jnp.minimum(1.8 * self._on_the_way(memory)._rounded(cases, point)[2], 1)
-        )
+        share = self._rounded(cases, point, self._levels(cases, memory)[1])[2]
+        gain = stop_gradient(jnp.minimum(1.8 * share, 1))
         fitted = point.fitted + gain * (found.fitted - point.fitted)
         shrinkage = jnp.sqrt(jnp.maximum(cases.n - found.df, 1) / cases.n)
         cutoff = SCALE_CUTOFF * shrinkage * point.scale * cases.measured.local
@@ -234,21 +255,30 @@ class Quantile(Tilted):
         change = abs(fitted - point.fitted) + abs(scale - point.scale) * cases.measured.local
         size = cases.measured.extent.size + self._scales(cases, point)
         change = cases.largest(change / size)
-        steps = jnp.maximum(memory + 1, jnp.where(change < 0.03, AT_MEDIAN + 1, 0))
-        left = jnp.maximum(AT_MEDIAN + ON_THE_WAY - memory, 0)
-        return Iterate(fitted, scale), steps, change + left
+        steps = jnp.maximum(memory.steps + 1, jnp.where(change < 0.03, AT_MEDIAN + 1, 0))
+        left = jnp.maximum(AT_MEDIAN + ON_THE_WAY - memory.steps, 0)
+        median_df = jnp.where(
+            memory.steps <= AT_MEDIAN, jnp.ceil(found.df - 0.01), memory.median_df
+        )
+        return Iterate(fitted, scale), _Progress(steps, median_df), change + left
 
     def scores(
         self, cases: Cases, point: Iterate, memory: Memory, last: Outcome, plain: Scores
     ) -> Scores:
         """As for a least-squares fit that is as precise, with a band that follows the noise."""
-        (_, weights, noise), measured = self._working(cases, point), cases.measured
+        (_, weights, noise, _), measured = self._working(cases, point, memory), cases.measured
         density, undefined = weights.sum() / cases.weights.sum(), jnp.full_like(cases.n, jnp.nan)
         # A quarter of a cubic smoother's posterior variance stands for bias. The rest grows with
         # the fourth root of 1 / lam (Silverman 1984).
         uneven = take(self._unevenness(cases, point)[0], measured.marks)
         factor = jnp.sqrt(0.75 * uneven**0.25 + 0.25 / jnp.minimum(uneven, 1))
-        factor *= plain.widening.factor if plain.widening else 1
+        if plain.widening:
+            # The curve gets little further out than the level that the data support. That bias is
+            # counted in standard errors, as for normal noise.
+            wanted, level = self._levels(cases, memory)
+            bias = (ndtri(wanted) - ndtri(level)) * norm.pdf(ndtri(level))
+            variance = level * (1 - level) * last.summary.df / cases.n
+            factor *= plain.widening.factor * jnp.sqrt(1 + jnp.minimum(bias**2 / variance, 4))
         sigma, weight_scale = jnp.sqrt(noise / density), plain.weight_scale / density
         return Scores(
             sigma,
@@ -259,10 +289,13 @@ class Quantile(Tilted):
             Widening(factor, measured.sites),
         )
 
+    def loss(self, y: Array, fitted: Array, scale: Array) -> Array:
+        return jnp.where(y > fitted, self.level, self.level - 1) * (y - fitted)
+
     def residuals(self, y: Array, fitted: Array, sigma: Array) -> Array:
         return sigma * (self.level - 0.5 + jnp.tanh((y - fitted) / sigma) / 2)
 
-    def exact_stage(self, cases: Cases, point: Iterate, df: Array) -> ExactStage:
+    def exact_stage(self, cases: Cases, point: Iterate, memory: Memory, df: Array) -> ExactStage:
         level = stop_gradient(self.level)
         unit = self._scales(cases, point) + cases.measured.extent.size / 100
         y = jnp.clip((cases.y - point.fitted) / unit, -1e6, 1e6)
@@ -270,9 +303,9 @@ class Quantile(Tilted):
         larger = barrier + (abs(y) + jnp.sqrt(y**2 + 4 * barrier**2)) / 2
         smaller = barrier / (1 - barrier / larger)
         parts = jnp.where(y[None] > 0, jnp.stack([larger, smaller]), jnp.stack([smaller, larger]))
-        memory = Interior(parts, barrier / parts, barrier, unit, point.fitted, cases.n / df, 0 * df)
-        keep_smooth = self._is_coarse(cases, point) & (self._supported(cases) == self.level)
-        return ExactStage(ExactQuantile(self.level), memory, keep_smooth)
+        start = Interior(parts, barrier / parts, barrier, unit, point.fitted, cases.n / df, 0 * df)
+        keep_smooth = self._is_coarse(cases, point) & jnp.equal(*self._levels(cases, memory))
+        return ExactStage(ExactQuantile(self.level), start, keep_smooth)
 
 
 class Interior(NamedTuple):

@@ -86,6 +86,13 @@ class Robust(Objective):
         left = jnp.where(slack > point.scale, slack / 2, 0)
         return Iterate(found.fitted, scale), left, (change + cases.largest(slack)) / (size + scale)
 
+    def loss(self, y: Array, fitted: Array, scale: Array) -> Array:
+        """Tukey's, which is the squared error near the curve and level beyond the cut-off."""
+        return (CUTOFF * scale) ** 2 / 3 * (1 - closeness(y - fitted, CUTOFF * scale) ** 3)
+
+    def loss_scale(self, sample: Sample) -> Array:
+        return self.start(self.prepare(sample, Cases.of(sample))[1], ())[0].scale
+
     def scores(
         self, cases: Cases, point: Iterate, memory: Array, last: Outcome, plain: Scores
     ) -> Scores:

@@ -79,6 +79,10 @@ class Smoothness(Pytree):
         """Whether this IRLS step may choose lam by Laplace REML."""
         return self.noise is not None and self.noise.correction is not None and self.by_data
 
+    def at_one(self) -> Smoothness:
+        """A given lam of 1, in the same shape."""
+        return Smoothness("log_lam", np.zeros(self.value.shape), several=self.several)
+
     def times(self, log_factor: float) -> Smoothness:
         if not (self.given and log_factor):
             return self

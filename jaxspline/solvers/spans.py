@@ -40,7 +40,10 @@ _DEPENDENT = 1e-24
 
 
 class Folds(NamedTuple):
-    """In cross-validation, the fold that holds each row out, and how many folds there are."""
+    """In cross-validation, the fold that holds each row out, and how many folds there are.
+
+    A row whose fold is that number is never held out.
+    """
 
     fold: Array
     total: int
@@ -114,7 +117,7 @@ class Spans(NamedTuple):
     def _products(self, response: Response, folds: Folds | None) -> Array:
         """For each piece, the weighted sums of the products of those same columns."""
         pieces, _, terms = self.lookup.polynomials.shape
-        slots = pieces * (folds.total if folds else 1)
+        slots = pieces * (folds.total + 1 if folds else 1)
         exponents = np.r_[: 2 * terms - 1, :terms, 0]
         y_exponents = np.repeat([0, 1, 2], [2 * terms - 1, terms, 1])[None, :]
 
@@ -128,8 +131,10 @@ class Spans(NamedTuple):
         columns = (self.piece, self.x, response.y, response.weights, *(folds or ())[:1])
         totals = sum_chunks(add_up, shared, *columns)
         if folds:  # add up the other folds: taking one from the total would leave rounding
-            others = ~np.eye(folds.total, dtype=bool)[:, :, None, None]
-            totals = jnp.where(others, totals.reshape(1, folds.total, pieces, -1), 0).sum(axis=1)
+            others = ~np.eye(folds.total, folds.total + 1, dtype=bool)[:, :, None, None]
+            totals = jnp.where(others, totals.reshape(1, folds.total + 1, pieces, -1), 0).sum(
+                axis=1
+            )
         # The totals are those of t**k to twice the degree, of y t**k to the degree, and of y**2.
         row, column = np.ogrid[: terms + 1, : terms + 1]
         return totals[..., row + column + (terms - 1) * (np.maximum(row, column) == terms)]

@@ -15,7 +15,7 @@ from jaxspline.solvers.spans import Folds, Spans
 from jaxspline.solvers.spectral import Decomposition
 from jaxspline.solvers.summary import Profile, Rates, Sizes, Summary, by_differentiation
 from jaxspline.solvers.triangle import Design, Moments, Triangle
-from jaxspline.support.arrays import only_if, variation, with_derivatives
+from jaxspline.support.arrays import nan_unless, only_if, variation, with_derivatives
 from jaxspline.support.float64 import EPSILON
 from jaxspline.terms.model import Penalties, Terms
 
@@ -119,6 +119,12 @@ class TermSolver(NamedTuple):
         assert self.rows
         return _leave_one_out(self.rows, *self.solve(log_lam)[:2])
 
+    def left_out(self, log_lam: Array) -> Array:
+        """The prediction of each observation from all the others, or NaN if they cannot tell."""
+        assert self.rows
+        errors, sound = _errors_if_left_out(self.rows, *self.solve(log_lam)[:2])
+        return nan_unless(sound, self.rows.response.scaled()[0] - errors)
+
     def modes(self) -> Modes:
         """For a model with one penalty."""
         return Modes(self.system, Decomposition.of(self.system), stop_gradient(self.rows))
@@ -154,11 +160,15 @@ class Modes(NamedTuple):
         return spectrum.on_grid(spectrum.grid(self.system.log_least[0]))
 
 
-def _leave_one_out(rows: Rows, coef: Array, covariance_root: Array) -> Array:
-    """Each point's error when it is left out is its residual over one less its leverage."""
+def _errors_if_left_out(rows: Rows, coef: Array, covariance_root: Array) -> tuple[Array, Array]:
+    """Each is the residual over one less the leverage. Also returns which of them have digits."""
     y, weights = rows.response.scaled()
     slack = 1 - weights * rows.design.variance(covariance_root)
-    # With leverage within rounding of one, the quotient is noise: rule this lam out.
     sound = slack > 256 * EPSILON
-    errors = (y - rows.design.values(coef)) / jnp.where(sound, slack, 1)
-    return jnp.where(sound, weights * errors**2, jnp.inf).sum()
+    return (y - rows.design.values(coef)) / jnp.where(sound, slack, 1), sound
+
+
+def _leave_one_out(rows: Rows, coef: Array, covariance_root: Array) -> Array:
+    """With a leverage within rounding of one, an error is noise: that rules this lam out."""
+    errors, sound = _errors_if_left_out(rows, coef, covariance_root)
+    return jnp.where(sound, rows.response.scaled()[1] * errors**2, jnp.inf).sum()

@@ -45,7 +45,7 @@ from jaxspline.storage.nodes import Record, map_records, unrounded
 from jaxspline.support.checks import one_of, whole_number
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.types import EitherArray, PyTree, Stored
-from jaxspline.tuning.tune import History, Tuned
+from jaxspline.tuning.results import History, Tuned
 
 Fields = dict[str, Stored]
 

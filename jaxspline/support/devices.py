@@ -28,6 +28,20 @@ def varying_like[Result](tree: Result, *others: object) -> Result:
     )
 
 
+def gathered[Tree](tree: Tree) -> Tree:
+    """The whole of each small array on every device, for work that mixes the curves of a batch."""
+
+    def whole(leaf: Array) -> Array:
+        sharding = jax.typeof(leaf).sharding
+        return (
+            jax.sharding.reshard(leaf, sharding.update(spec=jax.P()))
+            if any(sharding.spec)
+            else leaf
+        )
+
+    return jax.tree.map(whole, tree)
+
+
 def is_sharded(tree: object) -> bool:
     """Whether any of these concrete arrays lies on several devices."""
     arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))

@@ -87,7 +87,7 @@ _MESSAGES = {
         "again, one period later."
     ),
     Status.LOSS_WITHOUT_DIGITS: (
-        "y lies on an offset so large that loss would see little but rounding error. Subtract "
+        "y lies on an offset so large that score would see little but rounding error. Subtract "
         "the offset from y, or use float64."
     ),
     Status.TOO_FEW_X: "x has fewer distinct values than the penalty leaves functions free.",
@@ -122,8 +122,8 @@ _MESSAGES = {
     ),
     Status.BAD_SLOPES: "slopes must be finite.",
     Status.BAD_LOSS: (
-        "loss, or objective, was not finite. A loss must be defined for every prediction, negative "
-        "ones included."
+        "the held-out loss, or objective, was not finite. A score must be defined for every "
+        "prediction, negative ones included, and the other points must determine each one."
     ),
 }
 

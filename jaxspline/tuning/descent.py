@@ -1,200 +1,231 @@
-"""One curve's descent on held-out loss, in stages that can be compiled apart."""
+"""The descent on held-out loss, for one curve or for a batch that shares parameters.
 
-import functools
+The parameters are changes in log lam, and moves of the knots in multiples of their gaps, so no unit
+matters. The loss is a noisy estimate of the error on new data. Normal priors on the changes in log
+lam and in the log gaps keep the descent from following its noise.
+With c the loss's fall by chance for each parameter, it minimises
+
+    loss + c * sum((change / spread)**2)
+"""
+
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.lax import stop_gradient
+from jax.flatten_util import ravel_pytree
 lazy import optax
 
-from jaxspline.bases.knots import spread, stretch_gaps
+from jaxspline.bases.knots import stretch_gaps
 from jaxspline.fitters.fit import Fit
-from jaxspline.knots.data import Ground
-from jaxspline.knots.search import MAX_DEGREE, MAX_KNOTS, best_knots
-from jaxspline.selection.smoothness import Smoothness
-from jaxspline.support.arrays import safe_divide, safe_sqrt
+from jaxspline.support.arrays import either, safe_divide
+from jaxspline.support.batching import vmapped
+from jaxspline.support.devices import varying_like
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.types import PyTree
-from jaxspline.tuning.loss import Problem, least
-from jaxspline.tuning.models import Trial
+from jaxspline.tuning.lbfgs import Search
+from jaxspline.tuning.models import Knots
+from jaxspline.tuning.task import Scored
 
-# A class reads its annotations, which without these aliases would import optax at once.
+# A class reads its annotations, which without this alias would import optax at once.
 type Optimizer = optax.GradientTransformation
-type OptimizerState = optax.OptState
 
-# One step of the optimiser moves log lam this many times as far as a log gap between knots.
+# One step of the optimiser moves log lam this many times as far as it moves a knot, in gaps.
 LAM_STRIDE = 3.0
-STARTING_GRID = 48
-# How far log gaps are expected to move, if the data show that knots matter, and if they do not.
-FREE, HELD = 2.0, 0.4
+# A gain is not worth a step if it is this share of chance, or of the loss where there is no prior.
+OF_CHANCE, OF_LOSS = 0.03, 1e-9
 
 
-class Step(NamedTuple):
-    score: Array
+class Point(NamedTuple):
+    """The parameters. Those that a batch does not share have its axes first."""
+
     log_lam: Array
-    knots: Array
+    knots: Knots
+
+
+class Start(NamedTuple):
+    """Where one descent begins, and how freely it moves."""
+
+    point: Point
+    # Before the first step it tries this many lam, evenly from the first logs to the second.
+    probes: Array
+    lowest: Array
+    highest: Array
+    # The priors' precisions, for log lam and for each column's log gaps.
+    lam_precision: Array
+    gap_precisions: tuple[Array, ...]
+    # What it took to find this start, in multiples of chance.
+    charge: Array
+    # The most steps that it is worth.
+    limit: Array
 
 
 class State(NamedTuple):
-    given: Step
-    # Whether the search found better knots than those given, and where the descent then starts.
-    searched: Array
-    start: Step
-    # The weight of the prior on the log gaps' moves, in units of the score.
-    restraint: Array
-    moves: dict[str, Array]
-    memory: OptimizerState
+    start: Start
+    # The number of steps so far, which is negative while lam is probed.
+    steps: Array
+    done: Array
+    moves: dict[str, PyTree]
+    memory: PyTree
+    # The optimiser sees the cost as a multiple of this.
+    unit: Array
+    # The least cost so far, with the charge, and the status of the first step.
+    cost: Array
+    status: Array
+    # The loss and the point at each step.
+    losses: Array
+    path: Point
+
+
+# From a point to the held-out loss there.
+Landscape = Callable[[Point], Scored]
 
 
 class Descent(Pytree):
     """What is learned, and how."""
 
-    learned: tuple[str, ...] = static()
-    from_grid: bool = static()
+    learns_lam: bool = static()
+    # For each column, whether its knots are learned.
+    learns_knots: tuple[bool, ...] = static()
+    joint_lam: bool = static()
+    shared_knots: bool = static()
     optimizer: Optimizer | None = static()
     steps: int = static()
     objective: Callable[[Fit], Array] | None = static()
 
-    def begin(self, problem: Problem) -> State:
-        knots, searched = problem.model.knots, jnp.bool_(False)
-        if "knots" in self.learned and _can_search(problem):
-            rivals = jnp.stack([knots, _searched_knots(problem)])
-            both, losses = lax.map(functools.partial(self._start_at, problem), rivals)
-            given, found = (Step(*(part[i] for part in both)) for i in (0, 1))
-            searched = (found.score < given.score) & (jnp.diff(knots) > 0).all()
-            if losses is not None:
-                searched &= _is_significant(problem, losses[0] - losses[1])
-                losses = jnp.where(searched, losses[1], losses[0])
-            start = jax.tree.map(functools.partial(jnp.where, searched), found, given)
-        else:
-            given, losses = self._start_at(problem, knots)
-            start = given
-        restraint = jnp.zeros_like(given.score)
-        if "knots" in self.learned and losses is not None:
-            # Squared normal errors scatter by sqrt(2) times their mean.
-            expected = jnp.where(searched | (not _can_search(problem)), FREE, HELD)
-            restraint = (
-                _standard_error(problem, losses) / jnp.sqrt(2 * _count(problem)) / expected**2
+    @property
+    def together(self) -> bool:
+        """Whether a batch descends as one."""
+        return self.joint_lam or self.shared_knots
+
+    def begin(self, start: Start) -> State:
+        log_lam, knots = start.point
+        moves: dict[str, PyTree] = {"lam": jnp.zeros_like(log_lam)} if self.learns_lam else {}
+        if any(self.learns_knots):
+            still = [jnp.zeros_like(own) for own in knots]
+            moves["knots"] = [
+                own if i else None for own, i in zip(still, self.learns_knots, strict=True)
+            ]
+        memory = self.optimizer.init(moves) if self.optimizer else Search.at(ravel_pytree(moves)[0])
+        path = jax.tree.map(lambda own: lax.broadcast(own, (self.steps,)), start.point)
+        losses, far = jnp.full(self.steps, jnp.nan), jnp.full((), jnp.inf, float)
+        done = jnp.asarray(False)
+        return State(
+            start, -start.probes, done, moves, memory, far, far, jnp.int32(0), losses, path
+        )
+
+    def advance(self, landscape: Landscape, state: State, until: Array, curves: int = 1) -> State:
+        """The state after this many steps in all, or once it has converged.
+
+        Args:
+            curves: how many the loss is the mean of.
+        """
+
+        def step(state: State) -> State:
+            start, probing = state.start, state.steps < 0
+            share = (-state.steps - 1).astype(float) / jnp.maximum(start.probes - 1, 1).astype(
+                float
             )
-        still = {"lam": jnp.zeros_like(given.log_lam), "knots": jnp.zeros_like(knots[1:])}
-        moves = {name: still[name] for name in self.learned}
-        return State(given, searched, start, restraint, moves, self._optimizer().init(moves))
+            probe = start.lowest + share * (start.highest - start.lowest)
+            log_lam = jnp.where(probing, probe, start.point.log_lam)
+            start = start._replace(point=start.point._replace(log_lam=log_lam))
 
-    def advance(self, problem: Problem, state: State, steps: int) -> tuple[State, Step]:
-        """The state after so many more steps, and the path to it."""
-        start, optimizer = state.start, self._optimizer()
-        # The optimiser sees the loss as a multiple of the first, so that no unit matters.
-        unit = jnp.where(jnp.isfinite(start.score) & (start.score != 0), abs(start.score), 1)
-        fixed = None if "knots" in self.learned else problem.trial(problem.model)
+            def cost_of(moves: dict[str, PyTree]) -> tuple[Array, tuple[Point, Scored]]:
+                point, prior = _moved(start, moves, curves)
+                scored = landscape(point)
+                return scored.loss + scored.chance * prior, (point, scored)
 
-        def penalized(moves: dict[str, Array]) -> tuple[Array, Step]:
-            log_lam, knots, prior = start.log_lam + LAM_STRIDE * moves.get("lam", 0), start.knots, 0
-            if "knots" in moves:
-                knots = stretch_gaps(knots, moves["knots"])
-                prior = state.restraint * (moves["knots"] ** 2).sum()  # type: ignore[assignment]
-            trial = fixed or problem.trial(problem.model.with_knots(knots))
-            score = self._score(problem, trial, knots, log_lam)[0]
-            return (score + prior) / unit, Step(score, log_lam, knots)
+            (cost, (point, scored)), slope = jax.value_and_grad(cost_of, has_aux=True)(state.moves)
+            probed = state._replace(
+                start=either(cost < state.unit, start, state.start), unit=jnp.fmin(cost, state.unit)
+            )
+            moved = self._step(
+                state, cost, slope, point, scored, lambda own: cost_of(own)[0], curves
+            )
+            return either(probing, probed, moved)._replace(steps=state.steps + 1)
 
-        def step(state: State, _: None) -> tuple[State, Step]:
-            (value, here), slope = jax.value_and_grad(penalized, has_aux=True)(state.moves)
-            slope = jax.tree.map(lambda part: jnp.where(jnp.isfinite(part), part, 0), slope)
-            with jax.numpy_dtype_promotion("standard"):  # optax mixes integers and floats
-                updates, memory = optimizer.update(
+        def unfinished(state: State) -> Array:
+            return ~state.done & (state.steps < jnp.minimum(until, state.start.limit))
+
+        return lax.while_loop(unfinished, step, varying_like(state))
+
+    def _step(
+        self,
+        state: State,
+        cost: Array,
+        slope: dict[str, PyTree],
+        point: Point,
+        scored: Scored,
+        cost_of: Callable[[PyTree], Array],
+        curves: int,
+    ) -> State:
+        """Record what was found at this point, and choose the next."""
+        first = state.steps == 0
+        unit = jnp.where(jnp.isfinite(cost) & (cost != 0), abs(cost), 1)
+        unit = jnp.where(first, unit, state.unit)
+        slope = jax.tree.map(lambda own: jnp.where(jnp.isfinite(own), own / unit, 0), slope)
+        with jax.numpy_dtype_promotion("standard"):  # optax mixes integers and floats
+            if self.optimizer:
+                updates, memory = optax.with_extra_args_support(self.optimizer).update(
                     slope,
                     state.memory,
                     state.moves,
-                    value=value,
+                    value=cost / unit,
                     grad=slope,
-                    value_fn=lambda moves: penalized(moves)[0],
+                    value_fn=lambda moves: cost_of(moves) / unit,
                 )
-            moves = optax.apply_updates(state.moves, updates)
-            return state._replace(moves=moves, memory=memory), here
+                moves = optax.apply_updates(state.moves, updates)
+                accepted, done = jnp.asarray(True), state.done
+            else:
+                # In a mean of many curves, one curve's own parameters have the less curvature.
+                scales = jax.tree.map(
+                    lambda a: jnp.full_like(a, curves**0.5 if a.ndim > 1 else 1), slope
+                )
+                restrained = any(self.learns_knots) and not self.objective
+                tolerance = OF_CHANCE * scored.chance / curves**0.5 if restrained else 0
+                tolerance = (tolerance + OF_LOSS * abs(cost)) / unit
+                (slopes, unravel), scales = ravel_pytree(slope), ravel_pytree(scales)[0]
+                memory, accepted = state.memory.update(cost / unit, slopes, scales, tolerance)
+                moves, done = unravel(memory.point + memory.step), memory.converged
 
-        return lax.scan(step, state, length=steps)
-
-    def _optimizer(self) -> optax.GradientTransformation:
-        # A short memory keeps the steps long as a valley flattens.
-        schedule = optax.cosine_decay_schedule(0.1, self.steps, alpha=0.01)
-        own = self.optimizer or optax.adam(schedule, b1=0.7, b2=0.8, eps=1e-12)
-        return optax.with_extra_args_support(own)
-
-    def _score(
-        self, problem: Problem, trial: Trial, knots: Array, log_lam: Array
-    ) -> tuple[Array, Array | None]:
-        """The score, and the held-out points' losses if there are any."""
-        if self.objective is None:
-            losses = problem.losses(trial.predict(log_lam))
-            return problem.mean(losses), losses
-        smoothness = Smoothness("log_lam", log_lam + problem.log_unit)
-        value = problem.call(
-            self.objective,
-            problem.model.with_knots(knots).least_squares(
-                problem.unsorted, smoothness, problem.status
-            ),
+        # A step that was refused shows as a pause.
+        here, row = (scored.loss, point), jnp.maximum(state.steps, 0)
+        records = state.losses, state.path
+        here = either(accepted | first, here, jax.tree.map(lambda a: a[row - 1], records))
+        losses, path = jax.tree.map(lambda a, own: a.at[row].set(own), records, here)
+        charged = cost + state.start.charge * scored.chance
+        least = jnp.fmin(charged, state.cost)
+        status = jnp.where(first, scored.status, state.status)
+        return State(
+            state.start, state.steps, done, moves, memory, unit, least, status, losses, path
         )
-        if jnp.shape(value):
-            raise ValueError(f"objective must return one number, found shape {jnp.shape(value)}.")
-        return value, None
-
-    def _start_at(self, problem: Problem, knots: Array) -> tuple[Step, optax.OptState]:
-        model, smoothness = problem.model.with_knots(knots), problem.smoothness
-        trial = problem.trial(model)
-        if self.from_grid:
-            grid = jnp.linspace(trial.lowest, trial.highest, STARTING_GRID)
-        elif smoothness.given:
-            grid = smoothness.given_to_solver(problem.log_unit)[None]
-        else:
-            chosen = (
-                model.least_squares(problem.unsorted, smoothness, problem.status).log_lam.astype(
-                    float
-                )
-                - problem.log_unit
-            )
-            grid = jnp.where(jnp.isnan(chosen), 0, chosen)[None]
-        if "lam" in self.learned:  # at 0 and inf there is no slope to follow
-            grid = jnp.nan_to_num(grid, neginf=trial.lowest, posinf=trial.highest)
-
-        def keep_better(best: PyTree, log_lam: Array) -> tuple[PyTree, None]:
-            score, losses = self._score(problem, trial, knots, log_lam)
-            better = (least(jnp.stack([best[0].score, score])) == 1) | (log_lam == grid[0])
-            own = Step(score, log_lam, knots), losses
-            return jax.tree.map(functools.partial(jnp.where, better), own, best), None
-
-        blank = None if self.objective else jnp.zeros_like(problem.held_out.y)
-        return lax.scan(keep_better, (Step(grid[0], grid[0], knots), blank), grid)[0]
 
 
-def _can_search(problem: Problem) -> bool:
-    basis: Any = getattr(problem.model, "basis", None)
-    return 1 <= basis.degree <= MAX_DEGREE and 1 <= basis.offsets.size - 2 <= MAX_KNOTS
+def _moved(start: Start, moves: dict[str, PyTree], curves: int) -> tuple[Point, Array]:
+    """The point that these moves lead to, and the priors' cost for each curve."""
+    (log_lam, knots), prior = start.point, jnp.zeros(())
+    if "lam" in moves:
+        log_lam += LAM_STRIDE * moves["lam"]
+        prior += start.lam_precision * ((LAM_STRIDE * moves["lam"]) ** 2).sum()
+    moved = list(knots)
+    for place, own in enumerate(moves.get("knots", ())):
+        if own is not None:
+            rows = own.shape[:-1]
+            moved[place], changes = vmapped(_shifted, (knots[place], rows), (own, rows))
+            prior += (start.gap_precisions[place] * (changes**2).sum(axis=-1)).sum()
+    return Point(log_lam, tuple(moved)), prior / curves
 
 
-def _searched_knots(problem: Problem) -> Array:
-    """The least-squares knots for the training data, parted a little so that a penalty exists."""
-    basis: Any = getattr(problem.model, "basis", None)
-    knots, sample = problem.model.knots, jax.tree.map(lambda leaf: leaf[None], problem.sample)
-    ground = Ground.of(stop_gradient(sample), basis.degree, stop_gradient((knots[0], knots[-1])))
-    found = jnp.pad(best_knots(ground, knots.size - 2, thorough=False), 1, constant_values=(0, 1))
-    given = (knots - knots[0]) / (knots[-1] - knots[0])
-    return spread(knots[0], knots[-1], 0.98 * found + 0.02 * given)
+def _shifted(knots: Array, moves: Array) -> tuple[Array, Array]:
+    """Knots that have each moved by a multiple of the gaps beside it, and the log gaps' changes.
 
-
-def _count(problem: Problem) -> Array:
-    """Of the held-out points, allowing for unequal weights."""
-    weights = problem.held_out.weights.astype(problem.held_out.y.dtype)
-    return jnp.maximum(safe_divide(weights.sum() ** 2, (weights**2).sum()), 1)
-
-
-def _standard_error(problem: Problem, losses: Array) -> Array:
-    return safe_sqrt(problem.mean((losses - problem.mean(losses)) ** 2) / _count(problem))
-
-
-def _is_significant(problem: Problem, gains: Array) -> Array:
-    """The search has seen the points in folds, so there each knot gains something by chance."""
-    seen = problem.held_out.fold is not None
-    needed = 1 + seen * (problem.model.knots.size - 2)
-    return problem.mean(gains) ** 2 > needed * _standard_error(problem, gains) ** 2
+    Unlike a change of one gap, such a move leaves the other knots in place, so the loss has no
+    narrow valley. A gap that has been halved shrinks ever more slowly, and so stays open.
+    """
+    first = (knots[None, :] < knots[:, None]).sum(axis=1)
+    past = jnp.minimum((knots[None, :] <= knots[:, None]).sum(axis=1), knots.size - 1)
+    reach = jnp.sqrt((knots - knots[jnp.maximum(first - 1, 0)]) * (knots[past] - knots))
+    growth = safe_divide(jnp.diff(reach * moves[first]), jnp.diff(knots))
+    changes = jnp.log(jnp.where(growth > -0.5, 1 + growth, 0.25 / -jnp.minimum(growth, -0.5)))
+    return stretch_gaps(knots, changes), changes

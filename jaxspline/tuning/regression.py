@@ -1,12 +1,9 @@
 """`regression_spline`: least squares on a basis, and the number of knots by cross-validation."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jax.lax import stop_gradient
 
 from jaxspline.bases.basis import MAX_DEGREE, Basis
-from jaxspline.bases.knots import quantiles
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.spline import check_basis
 from jaxspline.data.arrays import ArrayLike
@@ -18,15 +15,12 @@ from jaxspline.fitters.parts import fit_in_parts
 from jaxspline.fitters.term_model import LEAST_LENGTH, MAX_SIZE
 from jaxspline.selection.smoothness import Smoothness
 from jaxspline.solvers.summary import noise_floor
-from jaxspline.support.arrays import nan_unless
 from jaxspline.support.checks import whole_number
 from jaxspline.support.compiling import compiled, sends_constants
 from jaxspline.support.float64 import as_precision, in_float64
-from jaxspline.support.sorting import sort
 from jaxspline.terms.default_basis import Placement, bsplines_on, place_knots
-from jaxspline.tuning.held_out import HeldOut
-from jaxspline.tuning.loss import Problem, Task, least
-from jaxspline.tuning.models import TunedBasis
+from jaxspline.tuning.models import with_knots
+from jaxspline.tuning.task import Problem, Task
 
 
 @sends_constants
@@ -86,10 +80,10 @@ def regression_spline(
         basis = bsplines_on(origin, knots if given else knots[..., -1, :], degree)
         if given:
             return fit_curves(OnBasis(data.precision, basis, penalty), data, unpenalized)
-        model = TunedBasis(data.precision, basis, penalty)
+        model = OnBasis(data.precision, basis, penalty)
         return in_float64(
             _choose_count,
-            Task.of(model, observations, data, unpenalized, validation, None, key),
+            Task.of(model, observations, data, unpenalized, validation, key),
             knots,
         )
 
@@ -106,31 +100,15 @@ def regression_spline(
 def _choose_count(task: Task, candidates: Array) -> Fit:
     def one(problem: Problem, candidates: Array) -> Fit:
         def score(knots: Array) -> Array:
-            trial = problem.trial(problem.model.with_knots(knots))
-            return problem.score(trial.predict(jnp.full_like(problem.log_unit, -np.inf)))
+            return problem._replace(model=with_knots(problem.model, (knots,))).at_given_lam().loss
 
-        if problem.held_out.fold is not None:
-            problem = problem._replace(held_out=_without_isolated(problem.held_out))
         scores = lax.map(score, candidates)
         # Among scores that differ by rounding alone, the fewest knots win.
-        best = least(jnp.maximum(scores, (16 * noise_floor(task.data.precision)) ** 2))
-        fit = problem.model.with_knots(candidates[best]).least_squares(
-            problem.unsorted, problem.smoothness, problem.status
-        )
-        selection = Selection(problem.in_user_units(scores), best.astype(scores.dtype))
+        rounding = (16 * noise_floor(task.data.precision) * problem.sample.units.y_scale) ** 2
+        best = jnp.where(jnp.isnan(scores), jnp.inf, jnp.maximum(scores, rounding)).argmin()
+        model = with_knots(problem.model, (candidates[best],))
+        fit = model.least_squares(problem.sample, problem.smoothness, problem.status)
+        selection = Selection(scores, best.astype(scores.dtype))
         return fit._replace(selection=as_precision(selection, task.data.precision))
 
     return task.map(one, (candidates, candidates.shape[:-2]), share=True)
-
-
-def _without_isolated(held_out: HeldOut) -> HeldOut:
-    """Score no point that lies further from all the others than the quartiles of x do from each
-    other. Its error would be that of a long extrapolation, and would outweigh all the rest.
-    """
-    x = stop_gradient(nan_unless(held_out.weights.astype(bool), held_out.x))
-    ordered, quartiles = sort(x), quantiles(x, 5)
-    gaps = jnp.pad(jnp.diff(ordered), 1, constant_values=jnp.nan)
-    isolated = jnp.fmin(gaps[:-1], gaps[1:]) > quartiles[3] - quartiles[1]
-    isolated = isolated[jnp.searchsorted(ordered, x).clip(0, x.size - 1)]
-    weights = jnp.where(isolated, jnp.zeros_like(held_out.weights), held_out.weights)
-    return held_out._replace(weights=weights)

@@ -1,84 +1,60 @@
 """`tune`: gradient descent on held-out loss, in lam and the knots."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 lazy import optax
 lazy from tqdm.auto import tqdm
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import Penalty
+from jaxspline.bases.tensor import AdditiveBasis
 from jaxspline.data.arrays import ArrayLike
-from jaxspline.data.origin import Origin
-from jaxspline.fitters.fit import Fit, exponential, raise_if_failed
+from jaxspline.fitters.batches import fit_curves
+from jaxspline.fitters.fit import Fit, as_given
+from jaxspline.likelihoods.losses import Tilted
 from jaxspline.selection.smoothness import Smoothness
 from jaxspline.support.arrays import nan_unless
+from jaxspline.support.batching import map_batch
 from jaxspline.support.checks import one_of, whole_number
 from jaxspline.support.compiling import FEW_NUMBERS, compiled, under_trace
 from jaxspline.support.float64 import as_precision, in_float64
-from jaxspline.support.indexing import Batched
-from jaxspline.support.pytree import Pytree
 from jaxspline.support.status import Status, first_fault
-from jaxspline.support.types import Numbers, PyTree
-from jaxspline.tuning.descent import Descent, State, Step
-from jaxspline.tuning.held_out import NEVER_SCORED
-from jaxspline.tuning.loss import Loss, Problem, Task, least
+from jaxspline.support.types import EitherArray
+from jaxspline.tuning import landscapes
+from jaxspline.tuning.descent import Descent, Landscape, Point, Start, State
+from jaxspline.tuning.models import Model, at_log_lam, axes_of, with_knots
+from jaxspline.tuning.results import History, Tuned
+from jaxspline.tuning.starts import has_own_lam, searchable, starts
+from jaxspline.tuning.task import Bases, Problem, Score, Task, read_task
 
 # A progress bar moves in this many strides.
 STRIDES = 20
 
 
-class History(Pytree):
-    """The path of the descent, with the steps on the first axis after any batch axes."""
-
-    loss: Array
-    log_lam: Array
-    offsets: Array
-    origin: Origin
-
-    @property
-    def lam(self) -> Numbers:
-        return exponential(self.log_lam)
-
-    @property
-    def knots(self) -> Numbers | None:
-        return self.origin.restore(self.offsets)
-
-    def _describe(self) -> str:
-        return f"{self.loss.shape[-1]} steps of loss, lam and knots"
-
-
-class Tuned(Batched):
-    """The result of `tune`.
-
-    Attributes:
-        fit: the fit to all of x and y at the best step's lam and knots.
-        loss: the held-out loss at that step.
-        history: `loss`, `lam` and `knots` at every step.
-    """
-
-    fit: Fit
-    loss: Array
-    history: History
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        return self.fit.batch_shape
-
-
 def tune(
     x: ArrayLike,
     y: ArrayLike,
-    basis: Basis | None = None,
+    basis: Bases = None,
     *,
+    loss: str | Tilted = "squared",
+    family: str = "gaussian",
+    score: Score | None = None,
+    joint_lam: bool = False,
+    shared_knots: bool = False,
     lam: ArrayLike | str | None = None,
     weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    dispersion: ArrayLike | None = None,
+    shape: str | None = None,
     validation: object = 5,
     learn: Sequence[str] | None = None,
-    loss: Loss | None = None,
     optimizer: optax.GradientTransformation | None = None,
     steps: int = 200,
     key: Array | None = None,
@@ -89,20 +65,25 @@ def tune(
 ) -> Tuned:
     """Learn lam, the interior knots or both by gradient descent on `validation_loss`.
 
-    The descent is one compiled loop on unit-free parameters. The knots stay in order, the ends
-    stay put and a repeated knot stays repeated. After the first step they jump to where
-    `free_knot_spline`'s search puts them, if that is clearly better on the held-out points. A
-    prior keeps them from following a few such points.
+    The knots stay in order, the ends stay put and a repeated knot stays repeated. A second descent
+    starts where `free_knot_spline`'s search puts the knots, and is kept if it is clearly better.
+    While knots are learned, priors keep them and lam from following the held-out points' noise.
 
     Args:
-        x, y, basis, weights, validation, loss, key, penalty, order: as in `validation_loss`.
+        x, y, basis, loss, family, score, weights, offset, trials, shape, validation, key, penalty,
+            order: as in `validation_loss`.
+        joint_lam: learn one lam for the whole batch, by the mean of the curves' losses.
+        shared_knots: likewise, learn one set of knots for the whole batch.
         lam: where lam starts, or stays if it is not learned: a number or a criterion's name. By
-            default a learned lam starts at the best of a grid, and a fixed one is the fitters' own.
+            default it is the fitters' own, or the best of a grid if it alone is learned.
+        dispersion: as in `penalized_spline`.
         learn: ("lam",), ("knots",) or both. None learns all that there is.
-        optimizer: any optax optimiser. By default, Adam with a decaying step.
-        steps: the number of steps.
+        optimizer: any optax optimiser, which then takes every step. The default is L-BFGS, which
+            stops when it has converged.
+        steps: the most steps.
         objective: `objective(fit)` is a number to minimise in place of the held-out loss, such as
-            the loss of a model that uses the curve. The fit is to all of x and y.
+            the loss of a model that uses the curve. The fit is to all of x and y. It is one
+            curve's, or with `joint_lam` or `shared_knots` the whole batch's.
         progress: whether to show a progress bar. There is none under `jit` or `vmap`.
 
     >>> x = np.linspace(-1, 1, 200)
@@ -111,106 +92,175 @@ def tune(
     >>> round(float(tuned.fit.spline.knots[1]), 2)
     0.1
     """
-    learnable = ("lam",) if basis is None else ("lam", "knots")
-    names = learnable if learn is None else (learn,) if isinstance(learn, str) else learn
-    learned = frozenset(one_of(name, "each item of learn", ("lam", "knots")) for name in names)
-    if "knots" in learned and basis is None:
-        raise ValueError(
-            'learn has "knots", which needs a basis: the smoothing spline has one at every x.'
-        )
-    if not learned:
-        raise ValueError('learn is empty. Give ("lam",), ("knots",) or both.')
     if optimizer is not None and not all(hasattr(optimizer, name) for name in ("init", "update")):
         raise TypeError(f"optimizer must be like optax.adam(0.05), found {optimizer!r}.")
     if objective is not None:
         if not callable(objective):
             raise TypeError(f"objective must be a function of a fit, found {objective!r}.")
-        if (
-            loss is not None
-            or key is not None
-            or not (isinstance(validation, int) and validation == 5)
-        ):
-            raise ValueError("objective replaces the held-out loss: drop loss, validation and key.")
-        validation = NEVER_SCORED
-    task = Task.read(x, y, basis, lam, weights, validation, loss, penalty, order, key)
-    if "lam" in learned and basis is not None:  # it may start from zero, but will not stay there
-        Penalty.checked(penalty, order, basis)
-    from_grid = lam is None and "lam" in learned
-    descent = Descent(
-        tuple(sorted(learned)), from_grid, optimizer, whole_number(steps, "steps", 1), objective
+        if score or key is not None or not (isinstance(validation, int) and validation == 5):
+            raise ValueError(
+                "objective replaces the held-out loss: drop score, validation and key."
+            )
+    task, length = read_task(
+        x,
+        y,
+        basis,
+        lam=lam,
+        validation=validation,
+        weights=weights,
+        loss=loss,
+        family=family,
+        offset=offset,
+        trials=trials,
+        dispersion=dispersion,
+        shape=shape,
+        score=score,
+        penalty=penalty,
+        order=order,
+        key=key,
     )
-    if under_trace():
-        tuned = in_float64(_in_one_go, task, descent)
-    else:
-        tuned = in_float64(_in_stages, task, descent, progress)
-    raise_if_failed(tuned.fit.code, task.on_host)
-    return tuned
+    learns_lam, learns_knots = _read_learn(learn, task.model)
+    if learns_lam and isinstance(basis, Basis):  # lam may start from zero, but will not stay there
+        Penalty.checked(penalty, order, basis)
+    _check_sharing(task, joint_lam, shared_knots)
+    if lam is None and not learns_lam and task.objective and "default" not in task.objective.rules:
+        raise ValueError(f"with {task.objective.name}, give a number as lam or learn it.")
+    descent = Descent(
+        learns_lam,
+        learns_knots,
+        bool(joint_lam and task.batch_shape),
+        bool(shared_knots and task.batch_shape),
+        optimizer,
+        whole_number(steps, "steps", 1),
+        objective,
+    )
+    tuned = in_float64(_tune, task, descent, progress=progress and not under_trace())
+    return tuned._replace(fit=as_given(tuned.fit, length, task.on_host))
 
 
-def _map[Result](
-    task: Task, descent: Descent, function: Callable[..., Result], *arguments: PyTree
-) -> Result:
-    return task.map(function, *arguments, groupable=not (descent.objective or descent.optimizer))
+def _read_learn(learn: Sequence[str] | None, model: Model) -> tuple[bool, tuple[bool, ...]]:
+    """Whether lam is learned, and whether each column's knots are."""
+    movable = [axis._takes_penalty and axis.offsets.shape[-1] > 2 for axis in axes_of(model)]
+    names = ("lam", "knots") if learn is None else (learn,) if isinstance(learn, str) else learn
+    learned = {one_of(name, "each item of learn", ("lam", "knots")) for name in names}
+    if not learned:
+        raise ValueError('learn is empty. Give ("lam",), ("knots",) or both.')
+    if (
+        learn is not None
+        and "knots" in learned
+        and not (movable and ("lam" in learned or any(movable)))
+    ):
+        raise ValueError('learn has "knots", which needs a basis with interior knots.')
+    return "lam" in learned, tuple(own and "knots" in learned for own in movable)
 
 
-@compiled
-def _in_one_go(task: Task, descent: Descent) -> Tuned:
-    def one(problem: Problem) -> Tuned:
-        return _finish(
-            descent, problem, *descent.advance(problem, descent.begin(problem), descent.steps)
+def _check_sharing(task: Task, joint_lam: bool, shared_knots: bool) -> None:
+    if joint_lam and task.smoothness.shape:
+        raise ValueError(f"joint_lam starts from one lam, found {task.smoothness.shape} of them.")
+    if shared_knots and (not axes_of(task.model) or task.model.batch_shape):
+        raise ValueError(
+            "shared_knots needs one basis for all curves, such as "
+            "js.BSplineBasis(js.uniform_knots(lo, hi, 8)), and one for each smooth term."
         )
 
-    return _map(task, descent, one)
+
+def _tune(task: Task, descent: Descent, progress: bool) -> Tuned:
+    """The stages compile apart, and the two fits are those that the fitters compile too."""
+    state = _begin(descent, starts(task, descent, _pilot(task, descent)))
+    curves, few = math.prod(task.batch_shape), landscapes.condensed(task, descent)
+    advance = partial(_advance, few, descent, curves=curves if descent.together else 1)
+    if progress:
+        stride = -(-descent.steps // STRIDES)
+        with tqdm(total=descent.steps, unit="step") as bar:
+            for done in range(0, descent.steps, stride):
+                state = jax.block_until_ready(advance(state, np.int32(done + stride)))
+                bar.update(min(stride, descent.steps - done))
+    else:
+        state = advance(state, np.int32(descent.steps))
+    model, smoothness, loss, history, status = _finish(task, descent, state)
+    fit = fit_curves(model, task.data, smoothness, task.objective)
+    return Tuned(fit._replace(code=_with_status(fit.code, status)), loss, history)
 
 
-def _in_stages(task: Task, descent: Descent, progress: bool) -> Tuned:
-    """The same descent, in stages that compile apart. A progress bar takes it in strides."""
-    state = _begin(task, descent)
-    if not progress:
-        state, path = _advance(task, descent, descent.steps, state)
-        return _finish_strides(task, descent, state, [path])
-    stride, paths = -(-descent.steps // STRIDES), []
-    with tqdm(total=descent.steps, unit="step") as bar:
-        for done in range(0, descent.steps, stride):
-            state, path = jax.block_until_ready(_advance(task, descent, stride, state))
-            paths.append(path)
-            bar.update(min(stride, descent.steps - done))
-    return _finish_strides(task, descent, state, paths)
+def _pilot(task: Task, descent: Descent) -> Fit | None:
+    """The fit on the given knots at the fitters' own lam, if anything is to start from it."""
+    smoothness, objective = task.smoothness, task.objective
+    if not (
+        searchable(task.model, descent) or (has_own_lam(task, descent) and not smoothness.given)
+    ):
+        return None
+    if smoothness.given:
+        value = np.zeros(smoothness.value.shape[len(smoothness.shape) :], task.data.precision)
+        smoothness = Smoothness("default", value, guarded=True, several=smoothness.several)
+    objective = objective if objective and smoothness.rule in objective.rules else None
+    return fit_curves(task.model, task.data, smoothness, objective)
 
 
-@compiled
-def _begin(task: Task, descent: Descent) -> State:
-    return _map(task, descent, descent.begin)
+@partial(compiled, brief_up_to=FEW_NUMBERS)
+def _begin(descent: Descent, start: Start) -> State:
+    return map_batch(descent.begin, (start, start.charge.shape))
 
 
-@partial(compiled, static_argnames="steps")
-def _advance(task: Task, descent: Descent, steps: int, state: State) -> tuple[State, Step]:
-    advance = partial(descent.advance, steps=steps)
-    return _map(task, descent, advance, (state, state.searched.shape))
+@partial(compiled, static_argnames="curves")
+def _advance(task: Task, descent: Descent, state: State, until: EitherArray, curves: int) -> State:
+    def each_start(landscape: Landscape, state: State, until: EitherArray) -> State:
+        return lax.map(lambda own: descent.advance(landscape, own, until, curves), state)
+
+    def alone(problem: Problem, state: State, until: EitherArray) -> State:
+        return each_start(landscapes.of_curve(problem, descent), state, until)
+
+    if descent.together:
+        return each_start(landscapes.of_batch(task, descent), state, until)
+    groupable = not (descent.objective or descent.optimizer)
+    return task.map(alone, (state, task.batch_shape), (until, ()), groupable=groupable)
 
 
-@partial(compiled, brief_up_to=10 * FEW_NUMBERS)
-def _finish_strides(task: Task, descent: Descent, state: State, paths: list[Step]) -> Tuned:
-    def one(problem: Problem, state: State, paths: list[Step]) -> Tuned:
-        path = jax.tree.map(lambda *parts: jnp.concatenate(parts)[: descent.steps], *paths)
-        return _finish(descent, problem, state, path)
+@partial(compiled, brief_up_to=20 * FEW_NUMBERS)
+def _finish(
+    task: Task, descent: Descent, state: State
+) -> tuple[Model, Smoothness, Array, History, Array]:
+    """The best model and lam, with the loss, the history and the status of the descent."""
+    rows = state.cost.shape[:-1]
+    best, loss, losses, path, status = map_batch(_outcome, (state, rows))
+    # The steps of a batch that descends together come before the batch's axes.
+    path = jax.tree.map(lambda own: jnp.moveaxis(own, len(rows), -2), path)
+    axes, model = axes_of(task.model), landscapes.model_at(task.model, descent, best)
+    smoothness = at_log_lam(nan_unless((status == 0)[..., None], best.log_lam))
 
-    return _map(task, descent, one, (state, state.searched.shape), (paths, state.searched.shape))
+    origins = tuple(axis.origin for axis in axes_of(with_knots(task.model, best.knots)))
+    if isinstance(getattr(model, "basis", None), AdditiveBasis):
+        smooth = jnp.broadcast_to(np.array([a._takes_penalty for a in axes]), path.log_lam.shape)
+        history = History(losses, jnp.where(smooth, path.log_lam, jnp.inf), path.knots, origins)
+    elif axes:
+        history = History(losses, path.log_lam[..., 0], path.knots[0], origins[0])
+    else:
+        origin = jax.tree.map(lambda own: jnp.broadcast_to(own, task.batch_shape), model.origin)  # type: ignore[union-attr]
+        nothing = jnp.zeros((*task.batch_shape, descent.steps, 0))
+        history = History(losses, path.log_lam[..., 0], nothing, origin)
+    return model, smoothness, *as_precision((loss, history), task.data.precision), status
 
 
-def _finish(descent: Descent, problem: Problem, state: State, path: Step) -> Tuned:
-    def from_given(given: Array, steps: Array) -> Array:
-        return jnp.where(state.searched, jnp.concatenate([given[None], steps[:-1]]), steps)
+def _outcome(states: State) -> tuple[Point, Array, Array, Point, Array]:
+    """Of the better descent: its best point and loss, its losses and path, and its status."""
+    winner = states.cost.argmin()
+    # After a jump, the first step is still at the given knots.
+    step = jnp.arange(states.losses.shape[-1], dtype=winner.dtype)
+    row = jnp.clip(step - winner, 0, states.steps[winner].astype(winner.dtype) - 1)
+    start = jnp.where(step > 0, winner, 0)
+    losses, path = jax.tree.map(lambda own: own[start, row], (states.losses, states.path))
+    least = jnp.where(jnp.isnan(losses), jnp.inf, losses).argmin()
+    fault = jnp.where(states.status[0] != 0, states.status[0], Status.BAD_LOSS)
+    status = first_fault((~jnp.isfinite(losses[least]), fault))
+    best = jax.tree.map(lambda own: own[least], path)
+    return best, *nan_unless(status == 0, (losses[least], losses, path)), status
 
-    scores, log_lams, offsets = map(from_given, state.given, path, strict=True)
-    best, log_lams = least(scores), log_lams + problem.log_unit
-    status = first_fault(
-        (problem.status != 0, problem.status), (~jnp.isfinite(scores[best]), Status.BAD_LOSS)
-    )
-    fit = problem.model.with_knots(offsets[best]).least_squares(
-        problem.unsorted, Smoothness("log_lam", log_lams[best]), status
-    )
-    losses = scores if descent.objective else problem.in_user_units(scores)
-    history = nan_unless(status == 0, (losses, log_lams, offsets))
-    tuned = Tuned(fit, history[0][best], History(*history, problem.model.origin))
-    return as_precision(tuned, problem.sample.precision)
+
+@partial(compiled, brief_up_to=FEW_NUMBERS)
+def _with_status(code: Array, status: Array) -> Array:
+    """A descent that failed leaves no lam, and the fit is to show why."""
+
+    def one(code: Array, status: Array) -> Array:
+        shown = (code == float(Status.BAD_LAM)) & (status != 0)
+        return jnp.where(shown, status.astype(code.dtype), code)
+
+    return map_batch(one, (code, code.shape), (status, status.shape))

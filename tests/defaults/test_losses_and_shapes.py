@@ -85,6 +85,16 @@ def test_quartiles_of_a_seasonal_series_keep_apart():
     assert np.sqrt(np.mean(((low + high) / 2 - truth) ** 2)) < 0.14
 
 
+@pytest.mark.parametrize(("period", "least"), [(7, 0.7), (12, 0.85), (24, 0.9)])
+def test_an_outer_quantile_of_a_seasonal_series_keeps_the_season(period, least):
+    x, noise = np.arange(200.0), np.random.default_rng(0).normal(size=(8, 200))
+    season = np.sin(2 * np.pi * x / period)
+    fits = js.smoothing_spline(x, season + 0.2 * noise, loss=js.Quantile(0.05))
+    misses = abs(np.asarray(fits(x)) - (season - 0.2 * 1.645))
+    assert np.mean(misses**2) ** 0.5 < 0.3  # a line is off by 1
+    assert np.mean(misses < 1.96 * np.asarray(fits.se(x))) > 0.8
+
+
 @both
 def test_quantile_bands_follow_the_spread(fitter):
     spread, levels = 0.05 * np.exp(3 * X), np.array([[0.5], [0.8]])

@@ -193,7 +193,7 @@ def test_folds_follow_x_and_not_its_phase():
 
 def test_a_loss_that_would_see_only_rounding_is_refused():
     with pytest.raises(ValueError, match="Subtract the offset"):
-        js.validation_loss(STEPS, Y + 1e8, lam=1.0, loss=lambda prediction, y: abs(prediction - y))
+        js.validation_loss(STEPS, Y + 1e8, lam=1.0, score=lambda prediction, y: abs(prediction - y))
 
 
 def test_coefficients_survive_units_that_float32_cannot_cube():

@@ -182,6 +182,14 @@ class Smoother(NamedTuple):
     def leave_one_out(self, log_lam: Array) -> Array:
         return self.solve(log_lam, None).leave_one_out
 
+    def left_out(self, log_lam: Array) -> Array:
+        """The prediction at each site from all the other observations."""
+
+        def meet(_: Scales, before: Information, after: Information, site: Chain) -> PyTree:
+            return join(before, after).value, ()
+
+        return at_sites(meet, self.sites.scales(log_lam), self.chain)[1]
+
     def log_flattest(self) -> Array:
         """Above this lam the curve is all but a line."""
         return stop_gradient(

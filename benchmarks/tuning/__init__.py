@@ -1,0 +1,1 @@
+"""Whether `tune` wins on data that it never saw, and how soon."""

@@ -1,0 +1,27 @@
+"""What a finished fit has left of its working data."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxspline.bases.lookups import Lookups
+from jaxspline.data.sample import Sample
+from jaxspline.fitters.fit import Fit
+from jaxspline.likelihoods.objective import Objective
+
+
+def working_residuals(
+    fit: Fit, sample: Sample, lookups: Lookups, objective: Objective | None
+) -> tuple[Array, Array, Array]:
+    """The fitted values, residuals and weights of one curve, all zero in a row that is not used.
+
+    The values are measured from the origin of y.
+    """
+    level, origin, y = fit.spline.level, sample.units.origin, sample.given.y.astype(float)
+    fitted = lookups.values(fit.spline.working, sample.columns)
+    fitted += (level.high - origin.high) + (level.low - origin.low)
+    residuals, weights = y - fitted, sample.weights.astype(float) * sample.units.weight_scale
+    if objective:
+        assert fit.statistics.weights is not None
+        residuals, weights = objective.residuals(y, fitted, fit.sigma), fit.statistics.weights
+    used = (weights > 0) & jnp.isfinite(residuals)
+    return jnp.where(used, fitted, 0), jnp.where(used, residuals, 0), jnp.where(used, weights, 0)

@@ -1,0 +1,106 @@
+"""The landscapes of a descent: one curve's held-out loss, or the mean of a batch's."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxspline.data.origin import Origin
+from jaxspline.fitters.batches import fit_curves
+from jaxspline.fitters.fit import Fit
+from jaxspline.fitters.term_model import constants_are_free
+from jaxspline.support import dense
+from jaxspline.support.arrays import nan_unless, safe_divide
+from jaxspline.support.compiling import compiled
+from jaxspline.support.devices import gathered
+from jaxspline.support.status import Status, first_fault
+from jaxspline.tuning.descent import Descent, Landscape, Point
+from jaxspline.tuning.folds import ValidationSet
+from jaxspline.tuning.models import Model, at_log_lam, axes_of, with_knots
+from jaxspline.tuning.predictions import is_linear
+from jaxspline.tuning.task import Problem, Scored, Task
+
+
+def of_curve(problem: Problem, descent: Descent) -> Landscape:
+    """For a curve that descends by itself."""
+    fixed = not (any(descent.learns_knots) or descent.objective) and problem.predictor(
+        problem.model
+    )
+
+    def landscape(point: Point) -> Scored:
+        model, smoothness = model_at(problem.model, descent, point), at_log_lam(point.log_lam)
+        if descent.objective:
+            fit = model.fit(problem.sample, smoothness, problem.objective)
+            return _by_objective(problem.task, descent.objective, fit)
+        return problem.scored(*(fixed or problem.predictor(model))(smoothness))
+
+    return landscape
+
+
+def of_batch(task: Task, descent: Descent) -> Landscape:
+    """For curves that descend together. Those whose data are at fault do not count."""
+
+    def one(problem: Problem) -> tuple[Scored, Array]:
+        return problem.at_given_lam(), problem.status == 0
+
+    def landscape(point: Point) -> Scored:
+        model, smoothness = model_at(task.model, descent, point), at_log_lam(point.log_lam)
+        if descent.objective:
+            fit = fit_curves(model, task.data, smoothness, task.objective)
+            return _by_objective(task, descent.objective, fit)
+        scored, counts = gathered(task._replace(model=model, smoothness=smoothness).map(one))
+        status = jnp.where(counts | ~counts.any(), scored.status, 0).max()
+        means = [
+            safe_divide(jnp.where(counts, a, 0).sum(), counts.sum(dtype=float)) for a in scored[:2]
+        ]
+        return Scored(*nan_unless(status == 0, means), status)  # type: ignore[call-arg]
+
+    return landscape
+
+
+def model_at(model: Model, descent: Descent, point: Point) -> Model:
+    return with_knots(model, point.knots) if any(descent.learns_knots) else model
+
+
+def _by_objective(task: Task, objective: Callable[[Fit], Array], fit: Fit) -> Scored:
+    value = task.call(objective, fit)
+    if value.shape:
+        raise ValueError(f"objective must return one number, found shape {value.shape}.")
+    fault = fit.status.max()
+    status = first_fault((jnp.isnan(value), jnp.where(fault != 0, fault, Status.BAD_LOSS)))
+    return Scored(value, jnp.zeros(()), status)
+
+
+def condensed(task: Task, descent: Descent) -> Task:
+    """As few curves as have the same mean loss, where many differ in nothing but y.
+
+    Held-out errors are then the same linear function of each y, so their mean square depends on
+    the batch only through Y'Y. The rows of R, in Y = QR, have that too and are no more than n.
+    """
+    data, validation = task.data, task.validation
+    alike = bool(data.gaps_alike) and not any(shape for _, shape in validation.arguments())
+    alike &= descent.joint_lam and (descent.shared_knots or not any(descent.learns_knots))
+    squared = is_linear(task.model, task.objective) and not (task.score or descent.objective)
+    many = task.batch_shape == data.y.shape[:-1] and math.prod(task.batch_shape) > data.y.shape[-1]
+    if (
+        not (alike and squared and many)
+        or task.model.batch_shape
+        or isinstance(validation, ValidationSet)
+    ):
+        return task
+    axes = axes_of(task.model)
+    y = _triangle(data.y, not axes or constants_are_free(axes[0], task.model.penalty))  # type: ignore[union-attr]
+    level = Origin.zero(y.shape[:-1], data.level.high.dtype)
+    return task._replace(data=data._replace(y=y, level=level))
+
+
+@compiled
+def _triangle(y: Array, centred: bool) -> Array:
+    rows = y.reshape(-1, y.shape[-1]).astype(float)
+    rows -= jnp.where(
+        centred, jnp.nanmedian(rows[:, :: max(rows.shape[1] // 8, 1)], axis=1, keepdims=True), 0
+    )
+    present = ~jnp.isnan(rows[:1])
+    triangle = dense.upper_triangle(jnp.where(present, rows, 0))
+    return nan_unless(present, triangle * math.sqrt(len(triangle) / len(rows)))

@@ -1,0 +1,227 @@
+"""Where the descents begin: at the given knots, and where the search for free knots puts them.
+
+Descent alone cannot carry knots far, as to a narrow peak. But knots that were searched for have
+fitted some noise, so that start must pay for itself. The constants were set on the first half of
+benchmarks/tuning.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspline.bases.knots import spread
+from jaxspline.bases.lookups import Lookups, by_term
+from jaxspline.data.sample import Sample
+from jaxspline.fitters.fit import Fit
+from jaxspline.fitters.residuals import working_residuals
+from jaxspline.knots.data import Ground
+from jaxspline.knots.removal import thinned_knots
+from jaxspline.knots.search import MAX_DEGREE, MAX_KNOTS
+from jaxspline.likelihoods.objective import Cases
+from jaxspline.support.arrays import safe_divide
+from jaxspline.support.batching import Shape, map_alike
+from jaxspline.support.compiling import FEW_NUMBERS, compiled
+from jaxspline.support.devices import gathered
+from jaxspline.support.float64 import widened
+from jaxspline.support.indexing import select
+from jaxspline.support.types import PyTree
+from jaxspline.tuning.descent import Descent, Point, Start
+from jaxspline.tuning.models import Model, axes_of, knots_of, lams_of, log_lam_range
+from jaxspline.tuning.task import Problem, Task
+
+# The values of lam that are tried where nothing says where to start, and on knots that have jumped.
+PROBES, PROBES_AFTER_JUMP = 24, 6
+# How far log lam is expected to move from the default's choice, and log gaps from given knots and
+# from searched ones.
+LAM_SPREAD, GIVEN_SPREAD, SEARCHED_SPREAD = 0.7, 0.4, 1.5
+# In multiples of chance for each knot: what a search must gain to be tried, and then to be kept.
+TO_TRY, TO_KEEP = 4.0, 4.0
+# With this gain, the given knots need no descent.
+SURE = 25.0
+# Shared knots are searched for on at most this many curves.
+MOST_SEARCHED = 32
+
+
+class _Term(NamedTuple):
+    """What one term has to fit, given the pilot's other terms, and what the pilot left of that."""
+
+    sample: Sample
+    residuals: Array
+
+
+def searchable(model: Model, descent: Descent) -> list[int]:
+    """The columns whose knots are learned and can be searched for: those that are whole terms."""
+    if not any(descent.learns_knots):
+        return []
+    axes, groups = model._axes()  # type: ignore[union-attr]
+    alone = np.repeat(groups, groups) == 1
+    return [
+        place
+        for place, axis in enumerate(axes)
+        if alone[place] and descent.learns_knots[place]
+        if 1 <= axis.degree <= MAX_DEGREE and 1 <= axis.offsets.shape[-1] - 2 <= MAX_KNOTS
+    ]
+
+
+@partial(compiled, brief_up_to=10 * FEW_NUMBERS)
+def starts(task: Task, descent: Descent, pilot: Fit | None) -> Start:
+    """One or two starts, on the first axis after those of a batch whose curves descend apart.
+
+    Args:
+        pilot: a fit on the given knots, if lam is to start from it or knots are searched for.
+    """
+    batch, places = task.batch_shape, searchable(task.model, descent)
+    shares_knots = descent.shared_knots and bool(batch)
+
+    def one(problem: Problem, pilot: Fit | None) -> PyTree:
+        ends = _range(problem)
+        log_lam = lams_of(problem.smoothness) if problem.smoothness.given else ends.mean(axis=0)
+        if pilot and not problem.smoothness.given and has_own_lam(problem.task, descent):
+            log_lam = pilot.log_lam.astype(float).reshape(-1)
+        if descent.learns_lam:  # at 0 and inf there is no slope to follow
+            finite = jnp.isfinite(log_lam) & problem.smoothness.given
+            log_lam = jnp.where(finite, log_lam, jnp.clip(jnp.nan_to_num(log_lam), *ends))
+        knots = knots_of(problem.model)
+        terms: PyTree = _terms(problem, pilot, places) if pilot and places else []
+        if not shares_knots:
+            terms = _search(problem.model, knots, places, jax.tree.map(lambda a: a[None], terms))
+        own = Start(Point(log_lam, knots), None, ends[0], ends[1], None, (), None, None)  # type: ignore[arg-type]
+        return (own, terms) if descent.together else _pair(
+            task, descent, own, terms
+        ), problem.status
+
+    found, status = task.map(one, (pilot, pilot.batch_shape if pilot else ()))
+    if not descent.together:
+        return found
+    (start, terms), sound = found, gathered(status) == 0
+    start = gathered(start)
+    if descent.joint_lam:
+        log_lam, lowest, highest = (
+            _mean(own, sound) for own in (start.point.log_lam, start.lowest, start.highest)
+        )
+        start = start._replace(
+            point=start.point._replace(log_lam=log_lam), lowest=lowest, highest=highest
+        )
+    if shares_knots:
+        start = start._replace(point=start.point._replace(knots=knots_of(task.model)))
+        terms = _search(task.model, start.point.knots, places, select(terms, _some_curves(batch)))
+    return _pair(task, descent, start, gathered(terms), math.prod(batch))
+
+
+def has_own_lam(task: Task, descent: Descent) -> bool:
+    """Whether lam is the one that was given or that the fitters choose, and not a grid's best."""
+    if task.smoothness.rule != "default" or not descent.learns_lam:
+        return True
+    can_choose = task.objective is None or "default" in task.objective.rules
+    return can_choose and any(descent.learns_knots) and not descent.objective
+
+
+def _range(problem: Problem) -> Array:
+    sample = problem.sample
+    if problem.objective:  # lam is measured against the weights of IRLS
+        objective, cases = problem.objective.prepare(sample, Cases.of(sample))
+        weights = objective.working(cases, *objective.start(cases, ())).weights
+        sample = sample.reweighted(cases.y, jnp.where(cases.present, weights, 0))
+    return jnp.nan_to_num(log_lam_range(problem.model, sample), posinf=0, neginf=0)
+
+
+def _mean(values: Array, sound: Array) -> Array:
+    """Over the curves that have not failed."""
+    total = jnp.where(sound[..., None], values, 0).sum(axis=range(sound.ndim))
+    return safe_divide(total, sound.sum(dtype=float))
+
+
+def _some_curves(batch: Shape) -> tuple[np.ndarray, ...]:
+    count = math.prod(batch)
+    return np.unravel_index(np.linspace(0, count - 1, min(count, MOST_SEARCHED), dtype=int), batch)
+
+
+def _terms(problem: Problem, pilot: Fit, places: list[int]) -> list[_Term]:
+    """Partial residuals (Hastie and Tibshirani 1990, chapter 4) of the pilot's working data."""
+    pilot, sample = widened(pilot), problem.sample
+    lookups = problem.model.ready.lookups()  # type: ignore[union-attr]
+    objective = problem.objective if pilot.statistics.weights is not None else None
+    _, residuals, weights = working_residuals(pilot, sample, lookups, objective)
+    sizes = [math.prod(axis.size for axis in own) for own in by_term(lookups.groups, lookups.axes)]
+    coef = by_term(sizes, jnp.nan_to_num(pilot.spline.working))
+    term_of = np.repeat(np.arange(len(sizes)), lookups.groups)
+
+    def term(place: int) -> _Term:
+        x = sample.columns[place]
+        curve = Lookups((lookups.axes[place],), (1,)).values(coef[term_of[place]], [x])
+        own = sample._replace(columns=(x,), ranges=()).reweighted(curve + residuals, weights)
+        return _Term(own, residuals / own.units.y_scale)
+
+    return list(map(term, places))
+
+
+def _search(
+    model: Model, knots: tuple[Array, ...], places: list[int], terms: list[_Term]
+) -> dict[int, tuple[Array, Array]]:
+    """For each place, the least-squares knots of some curves, and their gain for each knot.
+
+    Knots that are not worth a try are the given ones, with no gain.
+    """
+
+    def search(item: tuple[_Term, PyTree, Array]) -> tuple[Array, Array]:
+        (samples, residuals), axis, given = item
+        ground, count = Ground.of(samples, axis.degree, (given[0], given[-1])), given.size - 2
+        before = (ground.curves.weights * residuals**2).sum()
+        found, rss = thinned_knots(ground.with_noise(before / jnp.maximum(ground.n, 1)), count)
+        spare = jnp.maximum(ground.n - len(residuals) * axis.size - count, 0)
+        gain = spare * jnp.log((before + ground.floor) / (rss + ground.floor))
+        # They are parted a little, so that a penalty exists.
+        found = 0.98 * jnp.pad(found, 1, constant_values=(0, 1))
+        found = spread(given[0], given[-1], found + 0.02 * (given - given[0]) / jnp.ptp(given))
+        jumps = (gain > TO_TRY * (count + 2)) & (jnp.diff(given) > 0).all()
+        return jnp.where(jumps, found, given), jnp.where(jumps, gain / count, 0)
+
+    axes = axes_of(model)
+    items = [(term, axes[place], knots[place]) for term, place in zip(terms, places, strict=True)]
+    return dict(zip(places, map_alike(search, items), strict=True))
+
+
+def _pair(
+    task: Task,
+    descent: Descent,
+    start: Start,
+    found: dict[int, tuple[Array, Array]],
+    curves: int = 1,
+) -> Start:
+    """The start at the given knots and, if there was a search, the one at those that it found."""
+    own_lam, knots = has_own_lam(task, descent), start.point.knots
+    held = 0.0 if descent.objective else 1.0
+    anchored = own_lam and any(descent.learns_knots) and not task.smoothness.given
+    given = start._replace(
+        probes=jnp.int32(0 if own_lam else PROBES),
+        lam_precision=jnp.asarray(held * anchored / LAM_SPREAD**2),
+        gap_precisions=tuple(jnp.full(own.shape[:-1], held / GIVEN_SPREAD**2) for own in knots),
+        charge=jnp.zeros(()),
+        limit=jnp.int32(descent.steps),
+    )
+    both = [given]
+    if found:
+        moved, precisions, jumped = list(knots), list(given.gap_precisions), jnp.zeros(())
+        for place, (moved[place], gain) in found.items():
+            jumps = gain > 0
+            precisions[place] = jnp.where(jumps, held / SEARCHED_SPREAD**2, precisions[place])
+            jumped += jumps.sum(dtype=float) * (knots[place].shape[-1] - 2)
+        gains = jnp.stack([gain.max() for _, gain in found.values()])
+        sure = (gains.max() > SURE) & (not (descent.objective or descent.together))
+        probes = descent.learns_lam * (PROBES_AFTER_JUMP if own_lam else PROBES)
+        searched = given._replace(
+            point=start.point._replace(knots=tuple(moved)),
+            probes=jnp.where(jumped > 0, jnp.int32(probes), 0),
+            highest=(start.lowest + start.highest) / 2 if own_lam else start.highest,
+            lam_precision=jnp.zeros(()),
+            gap_precisions=tuple(precisions),
+            charge=TO_KEEP * jumped / curves,
+            limit=jnp.where(jumped > 0, given.limit, 0),
+        )
+        both = [given._replace(limit=jnp.where(sure, 1, given.limit)), searched]
+    return jax.tree.map(lambda *own: jnp.stack(own), *both)
