@@ -20,6 +20,7 @@ from benchmarks import (
     textbook,
 )
 from benchmarks.harness import measure
+from benchmarks.tuning import speed
 
 USUAL = {
     **on_basis.CASES,
@@ -31,6 +32,7 @@ USUAL = {
     **additive.CASES,
     **losses.CASES,
     **defaults.CASES,
+    **speed.CASES,
 }
 CASES = {**USUAL, **batches.LARGE_CASES, **gpu.LARGE_CASES}
 

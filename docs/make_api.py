@@ -15,7 +15,7 @@ SECTIONS = {
     "Knots and bases": "uniform_knots quantile_knots knots_from_logits knots_to_logits Basis "
     "BSplineBasis NaturalBasis PeriodicBasis TruncatedPowerBasis TensorBasis",
     "Curves": "Spline PiecewisePolynomial Surface",
-    "Tuning": "tune validation_loss Blocks Tuned History",
+    "Tuning": "tune validation_loss Blocks Folds Tuned History",
     "Parts of models": "SplineLayer SplineActivation MonotoneSpline CentredBasis SmoothPrior",
     "Data and files": "Shift pad_curves pad_table in_chunks save load",
     "Plots": "plot.fit plot.basis plot.criterion plot.history plot.batch plot.terms",

@@ -80,6 +80,14 @@ def rows_are_equal(tree: object) -> Array:
     return jnp.array([(leaf == leaf[:1]).all() for leaf in jax.tree.leaves(tree)], bool).all()
 
 
+def mean_over_curves(values: Array, counts: Array) -> Array:
+    """Over the leading axes, of the curves that count. It is zero if none does."""
+    counts, axes = jnp.expand_dims(counts, range(counts.ndim, values.ndim)), range(counts.ndim)
+    return jnp.where(counts, values, 0).sum(axis=axes) / jnp.maximum(
+        counts.sum(dtype=values.dtype), 1
+    )
+
+
 def largest_row(*arguments: Argument) -> int:
     """The most numbers that one curve has in any array."""
     sizes = (

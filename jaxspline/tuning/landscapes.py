@@ -11,7 +11,8 @@ from jaxspline.fitters.batches import fit_curves
 from jaxspline.fitters.fit import Fit
 from jaxspline.fitters.term_model import constants_are_free
 from jaxspline.support import dense
-from jaxspline.support.arrays import nan_unless, safe_divide
+from jaxspline.support.arrays import nan_unless
+from jaxspline.support.batching import mean_over_curves
 from jaxspline.support.compiling import compiled
 from jaxspline.support.devices import gathered
 from jaxspline.support.status import Status, first_fault
@@ -51,10 +52,8 @@ def of_batch(task: Task, descent: Descent) -> Landscape:
             return _by_objective(task, descent.objective, fit)
         scored, counts = gathered(task._replace(model=model, smoothness=smoothness).map(one))
         status = jnp.where(counts | ~counts.any(), scored.status, 0).max()
-        means = [
-            safe_divide(jnp.where(counts, a, 0).sum(), counts.sum(dtype=float)) for a in scored[:2]
-        ]
-        return Scored(*nan_unless(status == 0, means), status)  # type: ignore[call-arg]
+        loss, chance = nan_unless(status == 0, [mean_over_curves(a, counts) for a in scored[:2]])
+        return Scored(loss, chance, status)
 
     return landscape
 
@@ -98,9 +97,7 @@ def condensed(task: Task, descent: Descent) -> Task:
 @compiled
 def _triangle(y: Array, centred: bool) -> Array:
     rows = y.reshape(-1, y.shape[-1]).astype(float)
-    rows -= jnp.where(
-        centred, jnp.nanmedian(rows[:, :: max(rows.shape[1] // 8, 1)], axis=1, keepdims=True), 0
-    )
+    rows -= jnp.where(centred, jnp.nanmean(rows, axis=1, keepdims=True), 0)
     present = ~jnp.isnan(rows[:1])
     triangle = dense.upper_triangle(jnp.where(present, rows, 0))
     return nan_unless(present, triangle * math.sqrt(len(triangle) / len(rows)))

@@ -53,10 +53,11 @@ def offsets_of(model: Model, columns: Sequence[Points]) -> tuple[Array, ...]:
     return tuple(axis.origin.offsets(x, axis._cycle) for axis, x in pairs)
 
 
-def lams_of(smoothness: Smoothness, value: Array | None = None) -> Array:
-    """A value for each lam, on a last axis even if there is only one. By default, the logs."""
-    value = smoothness.given_log_lam() if value is None else value
-    return value if smoothness.several else value[..., None]
+def lams_of(smoothness: Smoothness) -> Array:
+    """The given log lams, on a last axis even if there is only one."""
+    return (
+        smoothness.given_log_lam() if smoothness.several else smoothness.given_log_lam()[..., None]
+    )
 
 
 def at_log_lam(log_lam: Array) -> Smoothness:

@@ -1,7 +1,7 @@
-"""Where the descents begin: at the given knots, and where the search for free knots puts them.
+"""Where the descents begin: at the given knots, and at those that backward elimination finds.
 
 Descent alone cannot carry knots far, as to a narrow peak. But knots that were searched for have
-fitted some noise, so that start must pay for itself. The constants were set on the first half of
+fitted some noise, so that start must pay for itself. The constants were set on the "design" half of
 benchmarks/tuning.
 """
 
@@ -23,15 +23,14 @@ from jaxspline.knots.data import Ground
 from jaxspline.knots.removal import thinned_knots
 from jaxspline.knots.search import MAX_DEGREE, MAX_KNOTS
 from jaxspline.likelihoods.objective import Cases
-from jaxspline.support.arrays import safe_divide
-from jaxspline.support.batching import Shape, map_alike
+from jaxspline.support.batching import Shape, map_alike, mean_over_curves
 from jaxspline.support.compiling import FEW_NUMBERS, compiled
 from jaxspline.support.devices import gathered
 from jaxspline.support.float64 import widened
 from jaxspline.support.indexing import select
 from jaxspline.support.types import PyTree
 from jaxspline.tuning.descent import Descent, Point, Start
-from jaxspline.tuning.models import Model, axes_of, knots_of, lams_of, log_lam_range
+from jaxspline.tuning.models import Knots, Model, axes_of, knots_of, lams_of, log_lam_range
 from jaxspline.tuning.task import Problem, Task
 
 # The values of lam that are tried where nothing says where to start, and on knots that have jumped.
@@ -45,6 +44,18 @@ TO_TRY, TO_KEEP = 4.0, 4.0
 SURE = 25.0
 # Shared knots are searched for on at most this many curves.
 MOST_SEARCHED = 32
+
+
+# For each column that was searched, its knots and what they gained for each one.
+_Found = dict[int, tuple[Array, Array]]
+
+
+class _Lams(NamedTuple):
+    """The log lam to start from, and the range in which it matters."""
+
+    first: Array
+    lowest: Array
+    highest: Array
 
 
 class _Term(NamedTuple):
@@ -76,41 +87,29 @@ def starts(task: Task, descent: Descent, pilot: Fit | None) -> Start:
         pilot: a fit on the given knots, if lam is to start from it or knots are searched for.
     """
     batch, places = task.batch_shape, searchable(task.model, descent)
-    shares_knots = descent.shared_knots and bool(batch)
 
     def one(problem: Problem, pilot: Fit | None) -> PyTree:
-        ends = _range(problem)
-        log_lam = lams_of(problem.smoothness) if problem.smoothness.given else ends.mean(axis=0)
-        if pilot and not problem.smoothness.given and has_own_lam(problem.task, descent):
-            log_lam = pilot.log_lam.astype(float).reshape(-1)
-        if descent.learns_lam:  # at 0 and inf there is no slope to follow
-            finite = jnp.isfinite(log_lam) & problem.smoothness.given
-            log_lam = jnp.where(finite, log_lam, jnp.clip(jnp.nan_to_num(log_lam), *ends))
-        knots = knots_of(problem.model)
-        terms: PyTree = _terms(problem, pilot, places) if pilot and places else []
-        if not shares_knots:
-            terms = _search(problem.model, knots, places, jax.tree.map(lambda a: a[None], terms))
-        own = Start(Point(log_lam, knots), None, ends[0], ends[1], None, (), None, None)  # type: ignore[arg-type]
-        return (own, terms) if descent.together else _pair(
-            task, descent, own, terms
-        ), problem.status
+        lams = _lams(problem, descent, pilot)
+        terms = _terms(problem, pilot, places) if pilot else []
+        if descent.shared_knots:
+            return problem.status, lams, terms
+        found = _search(problem.model, places, jax.tree.map(lambda own: own[None], terms))
+        if descent.joint_lam:
+            return problem.status, lams, (knots_of(problem.model), found)
+        return _pair(task, descent, lams, knots_of(problem.model), found, 1)
 
-    found, status = task.map(one, (pilot, pilot.batch_shape if pilot else ()))
+    each = task.map(one, (pilot, pilot.batch_shape if pilot else ()))
     if not descent.together:
-        return found
-    (start, terms), sound = found, gathered(status) == 0
-    start = gathered(start)
+        return each
+    status, lams = gathered(each[:2])
     if descent.joint_lam:
-        log_lam, lowest, highest = (
-            _mean(own, sound) for own in (start.point.log_lam, start.lowest, start.highest)
-        )
-        start = start._replace(
-            point=start.point._replace(log_lam=log_lam), lowest=lowest, highest=highest
-        )
-    if shares_knots:
-        start = start._replace(point=start.point._replace(knots=knots_of(task.model)))
-        terms = _search(task.model, start.point.knots, places, select(terms, _some_curves(batch)))
-    return _pair(task, descent, start, gathered(terms), math.prod(batch))
+        lams = jax.tree.map(lambda own: mean_over_curves(own, status == 0), lams)
+    if descent.shared_knots:
+        terms = select(each[2], _some_curves(batch))
+        knots, found = knots_of(task.model), _search(task.model, places, terms)
+    else:
+        knots, found = gathered(each[2])
+    return _pair(task, descent, lams, knots, found, math.prod(batch))
 
 
 def has_own_lam(task: Task, descent: Descent) -> bool:
@@ -121,19 +120,21 @@ def has_own_lam(task: Task, descent: Descent) -> bool:
     return can_choose and any(descent.learns_knots) and not descent.objective
 
 
-def _range(problem: Problem) -> Array:
-    sample = problem.sample
+def _lams(problem: Problem, descent: Descent, pilot: Fit | None) -> _Lams:
+    sample, smoothness = problem.sample, problem.smoothness
     if problem.objective:  # lam is measured against the weights of IRLS
         objective, cases = problem.objective.prepare(sample, Cases.of(sample))
         weights = objective.working(cases, *objective.start(cases, ())).weights
         sample = sample.reweighted(cases.y, jnp.where(cases.present, weights, 0))
-    return jnp.nan_to_num(log_lam_range(problem.model, sample), posinf=0, neginf=0)
+    lowest, highest = jnp.nan_to_num(log_lam_range(problem.model, sample), posinf=0, neginf=0)
 
-
-def _mean(values: Array, sound: Array) -> Array:
-    """Over the curves that have not failed."""
-    total = jnp.where(sound[..., None], values, 0).sum(axis=range(sound.ndim))
-    return safe_divide(total, sound.sum(dtype=float))
+    log_lam = lams_of(smoothness) if smoothness.given else (lowest + highest) / 2
+    if pilot and not smoothness.given and has_own_lam(problem.task, descent):
+        log_lam = pilot.log_lam.astype(float).reshape(-1)
+    if descent.learns_lam:  # at 0 and inf there is no slope to follow
+        within = jnp.clip(jnp.nan_to_num(log_lam), lowest, highest)
+        log_lam = jnp.where(jnp.isfinite(log_lam) & smoothness.given, log_lam, within)
+    return _Lams(log_lam, lowest, highest)
 
 
 def _some_curves(batch: Shape) -> tuple[np.ndarray, ...]:
@@ -160,9 +161,7 @@ def _terms(problem: Problem, pilot: Fit, places: list[int]) -> list[_Term]:
     return list(map(term, places))
 
 
-def _search(
-    model: Model, knots: tuple[Array, ...], places: list[int], terms: list[_Term]
-) -> dict[int, tuple[Array, Array]]:
+def _search(model: Model, places: list[int], terms: list[_Term]) -> _Found:
     """For each place, the least-squares knots of some curves, and their gain for each knot.
 
     Knots that are not worth a try are the given ones, with no gain.
@@ -181,47 +180,46 @@ def _search(
         jumps = (gain > TO_TRY * (count + 2)) & (jnp.diff(given) > 0).all()
         return jnp.where(jumps, found, given), jnp.where(jumps, gain / count, 0)
 
-    axes = axes_of(model)
+    axes, knots = axes_of(model), knots_of(model)
     items = [(term, axes[place], knots[place]) for term, place in zip(terms, places, strict=True)]
     return dict(zip(places, map_alike(search, items), strict=True))
 
 
 def _pair(
-    task: Task,
-    descent: Descent,
-    start: Start,
-    found: dict[int, tuple[Array, Array]],
-    curves: int = 1,
+    task: Task, descent: Descent, lams: _Lams, knots: Knots, found: _Found, curves: int
 ) -> Start:
     """The start at the given knots and, if there was a search, the one at those that it found."""
-    own_lam, knots = has_own_lam(task, descent), start.point.knots
-    held = 0.0 if descent.objective else 1.0
-    anchored = own_lam and any(descent.learns_knots) and not task.smoothness.given
-    given = start._replace(
+    own_lam, priors = has_own_lam(task, descent), float(not descent.objective)
+    from_pilot = own_lam and any(descent.learns_knots) and not task.smoothness.given
+    given = Start(
+        Point(lams.first, knots),
         probes=jnp.int32(0 if own_lam else PROBES),
-        lam_precision=jnp.asarray(held * anchored / LAM_SPREAD**2),
-        gap_precisions=tuple(jnp.full(own.shape[:-1], held / GIVEN_SPREAD**2) for own in knots),
+        lowest=lams.lowest,
+        highest=lams.highest,
+        lam_precision=jnp.asarray(priors * from_pilot / LAM_SPREAD**2),
+        gap_precisions=tuple(jnp.full(own.shape[:-1], priors / GIVEN_SPREAD**2) for own in knots),
         charge=jnp.zeros(()),
         limit=jnp.int32(descent.steps),
     )
-    both = [given]
-    if found:
-        moved, precisions, jumped = list(knots), list(given.gap_precisions), jnp.zeros(())
-        for place, (moved[place], gain) in found.items():
-            jumps = gain > 0
-            precisions[place] = jnp.where(jumps, held / SEARCHED_SPREAD**2, precisions[place])
-            jumped += jumps.sum(dtype=float) * (knots[place].shape[-1] - 2)
-        gains = jnp.stack([gain.max() for _, gain in found.values()])
-        sure = (gains.max() > SURE) & (not (descent.objective or descent.together))
-        probes = descent.learns_lam * (PROBES_AFTER_JUMP if own_lam else PROBES)
-        searched = given._replace(
-            point=start.point._replace(knots=tuple(moved)),
-            probes=jnp.where(jumped > 0, jnp.int32(probes), 0),
-            highest=(start.lowest + start.highest) / 2 if own_lam else start.highest,
-            lam_precision=jnp.zeros(()),
-            gap_precisions=tuple(precisions),
-            charge=TO_KEEP * jumped / curves,
-            limit=jnp.where(jumped > 0, given.limit, 0),
-        )
-        both = [given._replace(limit=jnp.where(sure, 1, given.limit)), searched]
-    return jax.tree.map(lambda *own: jnp.stack(own), *both)
+    if not found:
+        return jax.tree.map(lambda own: own[None], given)
+
+    moved, precisions, jumped = list(knots), list(given.gap_precisions), jnp.zeros(())
+    for place, (offsets, gain) in found.items():
+        moved[place] = offsets
+        precisions[place] = jnp.where(gain > 0, priors / SEARCHED_SPREAD**2, precisions[place])
+        jumped += (gain > 0).sum(dtype=float) * (offsets.shape[-1] - 2)
+    probes = descent.learns_lam * (PROBES_AFTER_JUMP if own_lam else PROBES)
+    searched = given._replace(
+        point=Point(lams.first, tuple(moved)),
+        probes=jnp.where(jumped > 0, jnp.int32(probes), 0),
+        highest=(lams.lowest + lams.highest) / 2 if own_lam else lams.highest,
+        lam_precision=jnp.zeros(()),
+        gap_precisions=tuple(precisions),
+        charge=TO_KEEP * jumped / curves,
+        limit=jnp.where(jumped > 0, given.limit, 0),
+    )
+    if not (descent.objective or descent.together):
+        sure = jnp.stack([gain for _, gain in found.values()]).max() > SURE
+        given = given._replace(limit=jnp.where(sure, 1, given.limit))
+    return jax.tree.map(lambda *own: jnp.stack(own), given, searched)

@@ -31,6 +31,7 @@ from jaxspline.likelihoods.objective import Cases, Objective
 from jaxspline.selection.smoothness import Smoothness
 from jaxspline.support.arrays import nan_unless, safe_divide, safe_sqrt, stop_gradient_unless
 from jaxspline.support.batching import Shape, batch_shape
+from jaxspline.support.compiling import under_trace
 from jaxspline.support.devices import Argument
 from jaxspline.support.float64 import as_precision, widened
 from jaxspline.support.pytree import Pytree, static
@@ -66,6 +67,8 @@ class Task(Pytree):
     on_host: bool = static()
     # The caller's own x64 mode, in which their functions run.
     x64: bool = static()
+    # Whether the caller is tracing, so that their functions may close over traced values.
+    traced: bool = static()
 
     @classmethod
     def of(
@@ -90,8 +93,8 @@ class Task(Pytree):
                 f"validation has {held_out.count} folds, each of which takes a fit of its own "
                 f"here, and the most is {MAX_FOLDS}. Give a number of folds, such as 10."
             )
-        x64 = jax.config.read("jax_enable_x64")
-        task = cls(model, data, smoothness, objective, held_out, score, observations.on_host, x64)
+        caller = observations.on_host, jax.config.read("jax_enable_x64"), under_trace()
+        task = cls(model, data, smoothness, objective, held_out, score, *caller)
         task.batch_shape  # noqa: B018 (which checks that the shapes agree)
         return task
 
@@ -120,9 +123,14 @@ class Task(Pytree):
         function: Callable[..., Result],
         *arguments: Argument,
         share: bool = False,
-        groupable: bool = True,
+        calls_user: bool = False,
     ) -> Result:
-        """`function(problem, *arguments)` for each curve. The options are as in `map_curves`."""
+        """`function(problem, *arguments)` for each curve.
+
+        Args:
+            share: as in `map_curves`.
+            calls_user: whether the function calls one of the user's, besides any score.
+        """
 
         def one(sample: Sample, model: Model, smoothness: Smoothness, *rest: PyTree) -> Result:
             objective, *rest = rest  # type: ignore[assignment]
@@ -140,7 +148,7 @@ class Task(Pytree):
             *self.validation.arguments(),
             copies=1 if self.validation.singly else min(self.validation.count, ABREAST),
             share=share,
-            groupable=groupable and not self.score,
+            groupable=not (self.traced and (calls_user or self.score)),
         )
 
 

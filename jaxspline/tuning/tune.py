@@ -66,7 +66,7 @@ def tune(
     """Learn lam, the interior knots or both by gradient descent on `validation_loss`.
 
     The knots stay in order, the ends stay put and a repeated knot stays repeated. A second descent
-    starts where `free_knot_spline`'s search puts the knots, and is kept if it is clearly better.
+    starts from knots that a search has placed, and is kept if it is clearly better.
     While knots are learned, priors keep them and lam from following the held-out points' noise.
 
     Args:
@@ -211,8 +211,8 @@ def _advance(task: Task, descent: Descent, state: State, until: EitherArray, cur
 
     if descent.together:
         return each_start(landscapes.of_batch(task, descent), state, until)
-    groupable = not (descent.objective or descent.optimizer)
-    return task.map(alone, (state, task.batch_shape), (until, ()), groupable=groupable)
+    calls_user = bool(descent.objective or descent.optimizer)
+    return task.map(alone, (state, task.batch_shape), (until, ()), calls_user=calls_user)
 
 
 @partial(compiled, brief_up_to=20 * FEW_NUMBERS)

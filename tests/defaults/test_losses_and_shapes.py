@@ -92,7 +92,7 @@ def test_an_outer_quantile_of_a_seasonal_series_keeps_the_season(period, least):
     fits = js.smoothing_spline(x, season + 0.2 * noise, loss=js.Quantile(0.05))
     misses = abs(np.asarray(fits(x)) - (season - 0.2 * 1.645))
     assert np.mean(misses**2) ** 0.5 < 0.3  # a line is off by 1
-    assert np.mean(misses < 1.96 * np.asarray(fits.se(x))) > 0.8
+    assert np.mean(misses < 1.96 * np.asarray(fits.se(x))) > least
 
 
 @both
