@@ -126,7 +126,8 @@ def history(tuned: js.Tuned, *, axes: Sequence[Axes] | None = None) -> Sequence[
     Each column with knots to learn has axes of its own. A batch must share lam and the knots.
     """
     path, several = tuned.history, isinstance(tuned.history.offsets, tuple)
-    if path.log_lam.ndim > 1 + several or np.ndim(jax.tree.leaves(path.offsets)[0]) > 2:
+    own_knots = any(own.size and own.ndim > 2 for own in jax.tree.leaves(path.offsets))
+    if own_knots or path.log_lam.ndim > 1 + several:
         raise ValueError("the curves of this batch have paths of their own. Plot one: tuned[i].")
     loss, each = np.asarray(path.loss), path.knots
     knots = [np.asarray(own) for own in (each if isinstance(each, tuple) else [each]) if own.size]

@@ -21,6 +21,9 @@ TABLES = {
     "datasets/quakes": (["long"], "depth", "gaussian"),
     "MASS/Pima.te": (["glu"], "type", "binomial"),
     "datasets/airquality": (["Wind", "Temp"], "Ozone", "gaussian"),
+    # These two were picked for their sudden changes.
+    "datasets/Nile": (["time"], "value", "gaussian"),
+    "ggplot2/economics": (["rownames"], "uempmed", "gaussian"),
 }
 _GAM = """apply(matrix(train, length(y)), 2, function(rows) predict(
     gam(y ~ {terms}, '{family}', data.frame(y, {columns})[rows > 0, ], method = 'REML'),

@@ -163,6 +163,10 @@ class Origin(Pytree):
         turns = jnp.where(jnp.isfinite(offsets), (offsets - phase) / whole, 0)
         return phase - turns * (stop_gradient(self.period_error) + variation(period))
 
+    def above(self, other: Origin) -> Array:
+        """The difference of two origins, with every digit."""
+        return (self.high - other.high) + (self.low - other.low)
+
     def add_to(self, offsets: Array) -> Array:
         """Offsets back in the user's units, rounded to their dtype. Batch axes lead."""
         trailing = (..., *[None] * (offsets.ndim - np.ndim(self.high)))

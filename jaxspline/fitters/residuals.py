@@ -16,9 +16,9 @@ def working_residuals(
 
     The values are measured from the origin of y.
     """
-    level, origin, y = fit.spline.level, sample.units.origin, sample.given.y.astype(float)
+    y = sample.given.y.astype(float)
     fitted = lookups.values(fit.spline.working, sample.columns)
-    fitted += (level.high - origin.high) + (level.low - origin.low)
+    fitted += fit.spline.level.above(sample.units.origin)
     residuals, weights = y - fitted, sample.weights.astype(float) * sample.units.weight_scale
     if objective:
         assert fit.statistics.weights is not None

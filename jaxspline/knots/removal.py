@@ -17,7 +17,7 @@ from jaxspline.knots.descent import Curves, jumps_at_knots, unit_basis
 from jaxspline.support import dense
 from jaxspline.support.arrays import matmul, safe_divide
 
-# The fewest knots to start with.
+# The fewest knots to start with: one for each hundredth of the points, with 100 cubic functions.
 PLENTY = 96
 
 

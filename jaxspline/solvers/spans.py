@@ -39,7 +39,7 @@ _LEAST_PIVOT, _LEAST_RESIDUAL = 1e-5, 1e-7
 _DEPENDENT = 1e-24
 
 
-class Folds(NamedTuple):
+class Partition(NamedTuple):
     """In cross-validation, the fold that holds each row out, and how many folds there are.
 
     A row whose fold is that number is never held out.
@@ -73,12 +73,12 @@ class Spans(NamedTuple):
     def variance(self, root: Array) -> Array:
         return variance_at(self.lookup.combine(root), *self.place())
 
-    def reduce(self, response: Response, folds: Folds | None = None) -> Triangle:
+    def reduce(self, response: Response, folds: Partition | None = None) -> Triangle:
         """With folds, there is a triangle for each training set, on a leading axis."""
         merge = partial(_merge, stop_gradient(self.lookup))
         return (jax.vmap(merge) if folds else merge)(self.by_piece(response, folds))
 
-    def moments(self, response: Response, folds: Folds | None = None) -> Moments:
+    def moments(self, response: Response, folds: Partition | None = None) -> Moments:
         lookup = self.lookup
         powers = scatter_rows(lookup.indices[:, None], lookup.polynomials.mT, lookup.size)
 
@@ -89,7 +89,7 @@ class Spans(NamedTuple):
 
         return (jax.vmap(of_functions) if folds else of_functions)(self._products(response, folds))
 
-    def by_piece(self, response: Response, folds: Folds | None = None) -> Array:
+    def by_piece(self, response: Response, folds: Partition | None = None) -> Array:
         """For each piece, the triangle of the powers of its coordinate and, last, of y."""
         self, response = stop_gradient((self, response))
         is_long = self.x.size > max(CHUNK, _WELL_FILLED * len(self.lookup.indices))
@@ -114,7 +114,7 @@ class Spans(NamedTuple):
         sharp &= left[..., -1].sum() >= _LEAST_RESIDUAL * whole[..., -1].sum()
         return only_if(~sharp, exactly, triangles)
 
-    def _products(self, response: Response, folds: Folds | None) -> Array:
+    def _products(self, response: Response, folds: Partition | None) -> Array:
         """For each piece, the weighted sums of the products of those same columns."""
         pieces, _, terms = self.lookup.polynomials.shape
         slots = pieces * (folds.total + 1 if folds else 1)

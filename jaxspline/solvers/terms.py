@@ -11,7 +11,7 @@ from jax.lax import stop_gradient
 from jaxspline.data.sample import Response
 from jaxspline.solvers.derivatives import nearby, steady_factors
 from jaxspline.solvers.penalized import Factors, Solution, System, factorise, solution
-from jaxspline.solvers.spans import Folds, Spans
+from jaxspline.solvers.spans import Partition, Spans
 from jaxspline.solvers.spectral import Decomposition
 from jaxspline.solvers.summary import Profile, Rates, Sizes, Summary, by_differentiation
 from jaxspline.solvers.triangle import Design, Moments, Triangle
@@ -26,7 +26,7 @@ class Rows(NamedTuple):
     design: Design
     response: Response
 
-    def reduce(self, like: Array | None = None, folds: Folds | None = None) -> Triangle:
+    def reduce(self, like: Array | None = None, folds: Partition | None = None) -> Triangle:
         """With `like`, the y of a curve with the same absent rows, a batch shares its factor."""
         reduce = partial(Spans.reduce, self.design, folds=folds) if folds else self.design.reduce  # type: ignore[arg-type]
         own = reduce(self.response)
@@ -35,12 +35,12 @@ class Rows(NamedTuple):
         shared = reduce(self.response.without_y(like))
         return shared._replace(response=own.response, unexplained=own.unexplained)
 
-    def change(self, size: int, folds: Folds | None = None) -> Moments:
+    def change(self, size: int, folds: Partition | None = None) -> Moments:
         """Zeros with the derivatives of the moments. With folds, those of each training set."""
 
         def of_rows(rows: Rows, *fold: Array) -> Moments:
             if folds and isinstance(rows.design, Spans):
-                moments = rows.design.moments(rows.response, Folds(fold[0], count))
+                moments = rows.design.moments(rows.response, Partition(fold[0], count))
             else:
                 moments = rows.design.moments(rows.response)
             return jax.tree.map(variation, moments)

@@ -35,6 +35,7 @@ class Status(enum.IntEnum):
     SWINGS_TOO_WIDE = 23
     BAD_DISPERSION = 24
     BASIS_TOO_SMALL = 25
+    FOLD_HAS_ALL_EVENTS = 26
 
     @property
     def message(self) -> str:
@@ -74,8 +75,8 @@ _MESSAGES = {
         "float64."
     ),
     Status.NO_VALIDATION_DATA: (
-        "there is nothing to validate on: the validation set has no usable row, or there are "
-        "fewer than two observations to share among the folds."
+        "there is nothing to validate on: no usable row is held out, or all rows are in one fold, "
+        "or so are all the rows of each level of a factor."
     ),
     Status.CONFLICTING_DATA: (
         "y has different values at one x (or at x too close for the precision in use to tell "
@@ -119,6 +120,10 @@ _MESSAGES = {
         "jit or vmap, or past its limit. Give a basis with more knots, such as "
         "js.BSplineBasis(js.quantile_knots(x, 200)), or for one column use js.smoothing_spline. "
         "If the detail is only correlated noise, give lam."
+    ),
+    Status.FOLD_HAS_ALL_EVENTS: (
+        "one fold holds all the events, or all the failures, so the fit without it is infinite. "
+        "Give js.Folds that spread them out, or let a fitter choose lam."
     ),
     Status.BAD_SLOPES: "slopes must be finite.",
     Status.BAD_LOSS: (

@@ -34,6 +34,7 @@ type Optimizer = optax.GradientTransformation
 # One step of the optimiser moves log lam this many times as far as it moves a knot, in gaps.
 LAM_STRIDE = 3.0
 # A gain is not worth a step if it is this share of chance, or of the loss where there is no prior.
+# Ten times less gave the same errors in benchmarks/tuning, in half as many steps again.
 OF_CHANCE, OF_LOSS = 0.03, 1e-9
 
 
@@ -59,9 +60,13 @@ class Start(NamedTuple):
     charge: Array
     # The most steps that it is worth.
     limit: Array
+    # Whether it ends after one step if the other start has less loss.
+    gives_way: Array
 
 
 class State(NamedTuple):
+    """A descent in progress."""
+
     start: Start
     # The number of steps so far, which is negative while lam is probed.
     steps: Array
@@ -92,7 +97,8 @@ class Descent(Pytree):
     shared_knots: bool = static()
     optimizer: Optimizer | None = static()
     steps: int = static()
-    objective: Callable[[Fit], Array] | None = static()
+    # The objective that the user gave in place of the held-out loss.
+    downstream: Callable[[Fit], Array] | None = static()
 
     @property
     def together(self) -> bool:
@@ -115,13 +121,22 @@ class Descent(Pytree):
             start, -start.probes, done, moves, memory, far, far, jnp.int32(0), losses, path
         )
 
-    def advance(self, landscape: Landscape, state: State, until: Array, curves: int = 1) -> State:
-        """The state after this many steps in all, or once it has converged.
+    def advance(self, landscape: Landscape, states: State, until: Array, curves: int) -> State:
+        """The state from each start after this many steps in all, or once it has converged.
 
         Args:
             curves: how many the loss is the mean of.
         """
 
+        def from_start(rival: Array, state: State) -> tuple[Array, State]:
+            state = self._advance(landscape, state, until, curves, rival)
+            return state.losses[0], state
+
+        return lax.scan(from_start, jnp.nan * states.cost[0], states, reverse=True)[1]
+
+    def _advance(
+        self, landscape: Landscape, state: State, until: Array, curves: int, rival: Array
+    ) -> State:
         def step(state: State) -> State:
             start, probing = state.start, state.steps < 0
             share = (-state.steps - 1).astype(float) / jnp.maximum(start.probes - 1, 1).astype(
@@ -146,7 +161,8 @@ class Descent(Pytree):
             return either(probing, probed, moved)._replace(steps=state.steps + 1)
 
         def unfinished(state: State) -> Array:
-            return ~state.done & (state.steps < jnp.minimum(until, state.start.limit))
+            beaten = state.start.gives_way & (rival < state.losses[0])
+            return ~(state.done | beaten) & (state.steps < jnp.minimum(until, state.start.limit))
 
         return lax.while_loop(unfinished, step, varying_like(state))
 
@@ -182,7 +198,7 @@ class Descent(Pytree):
                 scales = jax.tree.map(
                     lambda a: jnp.full_like(a, curves**0.5 if a.ndim > 1 else 1), slope
                 )
-                restrained = any(self.learns_knots) and not self.objective
+                restrained = any(self.learns_knots) and not self.downstream
                 tolerance = OF_CHANCE * scored.chance / curves**0.5 if restrained else 0
                 tolerance = (tolerance + OF_LOSS * abs(cost)) / unit
                 (slopes, unravel), scales = ravel_pytree(slope), ravel_pytree(scales)[0]

@@ -1,7 +1,7 @@
 """Which observations are held out: folds, each point in turn, or a validation set."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,14 +10,14 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import stop_gradient
 
-from jaxspline.bases.basis import Basis
 from jaxspline.data.arrays import ArrayLike, Host, unrounded
 from jaxspline.data.factors import read_factor
 from jaxspline.data.observations import Observations
 from jaxspline.data.origin import Origin, Points
 from jaxspline.data.rows import row_faults, usable_rows
 from jaxspline.data.sample import Data, Sample
-from jaxspline.support.arrays import out_of_reach, take
+from jaxspline.polynomial.spans import find_piece
+from jaxspline.support.arrays import only_if, out_of_reach, take
 from jaxspline.support.checks import one_of, whole_number
 from jaxspline.support.devices import Argument
 from jaxspline.support.float64 import widened
@@ -111,12 +111,7 @@ class Dealt(Validation):
                 (rank - 1) // (length + 1), (rank - 1 - spare) // jnp.maximum(length, 1)
             )
         fold = jnp.zeros_like(rank).at[turns].set(jnp.maximum(dealt, 0), unique_indices=True)
-
-        scored, axes = present, axes_of(model)
-        for place, x in enumerate(sample.columns):
-            if not (axes and (axes[place].periodic or axes[place]._only_at_knots)):
-                scored &= ~_isolated(x, present, device_order(x, present) if place else order)
-        return _in_folds(sample, axes, fold, scored)
+        return _in_folds(sample, model, fold, present, order)
 
 
 class Labelled(Validation):
@@ -128,7 +123,7 @@ class Labelled(Validation):
         return [(self.fold, self.fold.shape[:-1])]
 
     def hold_out(self, sample: Sample, model: Model, *own: PyTree) -> HeldOut:
-        return _in_folds(sample, axes_of(model), own[0], sample.present & (own[0] < self.count))
+        return _in_folds(sample, model, own[0], sample.present & (own[0] < self.count), None)
 
 
 class ValidationSet(Validation):
@@ -159,14 +154,24 @@ class ValidationSet(Validation):
         )
 
 
-def _in_folds(sample: Sample, axes: Sequence[Basis], fold: Array, scored: Array) -> HeldOut:
-    """Score no point that the other folds can say nothing of."""
-    everything = jnp.zeros_like(fold)
-    scored &= ~_in_one_fold(everything, 1, fold, sample.present)
-    for axis, x in zip(axes, sample.columns, strict=False):
-        if axis._only_at_knots:
-            level = jnp.searchsorted(axis.offsets.astype(float), x, method="scan_unrolled")
-            scored &= ~_in_one_fold(level, axis.offsets.size + 1, fold, sample.present)
+def _in_folds(
+    sample: Sample, model: Model, fold: Array, held: Array, order: Array | None
+) -> HeldOut:
+    """Score those of the rows that are held out which the other folds can say something of.
+
+    Args:
+        order: of the first column, if it is known.
+    """
+    axes, present = axes_of(model), sample.present
+    scored, far = held & ~_in_one_fold(0 * fold, 1, fold, present), jnp.zeros_like(held)
+    for place, x in enumerate(sample.columns):
+        if axes and axes[place]._only_at_knots:
+            level = find_piece(axes[place].offsets.astype(float), x)
+            scored &= ~_in_one_fold(level, axes[place].offsets.size + 1, fold, present)
+        elif not (axes and axes[place].periodic):
+            own = device_order(x, present) if place or order is None else order
+            far |= _isolated(x, present, own, fold)
+    scored &= ~far | ~(scored & ~far).any()  # unless the folds are there to test extrapolation
     y = jnp.where(sample.present, sample.given.y.astype(float), 0)
     weights = jnp.where(scored, sample.weights.astype(float), 0)
     status = first_fault((~scored.any(), Status.NO_VALIDATION_DATA))
@@ -180,20 +185,24 @@ def _in_one_fold(level: Array, levels: int, fold: Array, present: Array) -> Arra
     return take(ends[:, 0] == -ends[:, 1], level)
 
 
-def _isolated(x: Array, present: Array, order: Array) -> Array:
-    """Whether each point is further from all others than the distinct x's quartiles are apart.
+def _isolated(x: Array, present: Array, order: Array, fold: Array) -> Array:
+    """Whether a wide gap parts each point from all the points of other folds.
 
-    Its error would be that of a long extrapolation, and would outweigh all the rest.
+    Its error would be that of a long extrapolation, and would outweigh all the rest. A gap is wide
+    if it exceeds the distance between the quartiles of the distinct x.
     """
     x, present = take(stop_gradient(x), order), take(present, order)
     before = lax.cummax(jnp.where(present, x, -jnp.inf))
-    after = lax.cummin(jnp.where(present, x, jnp.inf), reverse=True)
-    left = x - jnp.pad(before[:-1], (1, 0), constant_values=-jnp.inf)
-    right = jnp.pad(after[1:], (0, 1), constant_values=jnp.inf) - x
-    rank = jnp.cumsum(present & (left > 0), dtype=jnp.int32) - 1
+    gap = jnp.where(present, x - jnp.pad(before[:-1], (1, 0), constant_values=-jnp.inf), 0)
+    rank = jnp.cumsum(gap > 0, dtype=jnp.int32) - 1
     low, high = (x[(rank >= own).argmax()] for own in (rank[-1] // 4, rank[-1] - rank[-1] // 4))
-    far = jnp.minimum(left, right) > high - low
-    return jnp.zeros_like(far).at[order].set(far, unique_indices=True)
+    wide = (gap > high - low) & (rank > 0)
+
+    def in_clusters() -> Array:
+        far = _in_one_fold(jnp.cumsum(wide, dtype=jnp.int32), x.size, take(fold, order), present)
+        return jnp.zeros_like(far).at[order].set(far, unique_indices=True)
+
+    return only_if(wide.any(), in_clusters, jnp.zeros_like(wide))
 
 
 def read_validation(
@@ -223,6 +232,10 @@ def read_validation(
         weights = None if held_out.weights is None else unrounded(held_out.weights, dtype)
         wide = np.dtype(float) if isinstance(held_out.y, Host) else dtype
         return ValidationSet(1, False, columns, data.level.locate(held_out.y, wide), weights)
+    if getattr(validation, "ndim", 0):
+        raise TypeError(
+            "validation is an array. For a label for each point, give js.Folds(labels)."
+        )
     if isinstance(validation, Folds):
         return _read_labels(validation.labels, length)
 

@@ -11,7 +11,7 @@ from jaxspline.fitters.batches import fit_curves
 from jaxspline.fitters.fit import Fit
 from jaxspline.fitters.term_model import constants_are_free
 from jaxspline.support import dense
-from jaxspline.support.arrays import nan_unless
+from jaxspline.support.arrays import nan_unless, stop_gradient_unless
 from jaxspline.support.batching import mean_over_curves
 from jaxspline.support.compiling import compiled
 from jaxspline.support.devices import gathered
@@ -24,38 +24,52 @@ from jaxspline.tuning.task import Problem, Scored, Task
 
 
 def of_curve(problem: Problem, descent: Descent) -> Landscape:
-    """For a curve that descends by itself."""
-    fixed = not (any(descent.learns_knots) or descent.objective) and problem.predictor(
-        problem.model
-    )
+    """The loss of one curve, as a function of its own lam and knots."""
+    moves_knots = any(descent.learns_knots)
+    fixed = None if moves_knots or descent.downstream else problem.predictor(problem.model)
 
     def landscape(point: Point) -> Scored:
         model, smoothness = model_at(problem.model, descent, point), at_log_lam(point.log_lam)
-        if descent.objective:
+        if descent.downstream:
             fit = model.fit(problem.sample, smoothness, problem.objective)
-            return _by_objective(problem.task, descent.objective, fit)
+            return _by_objective(problem.task, descent.downstream, fit)
         return problem.scored(*(fixed or problem.predictor(model))(smoothness))
 
     return landscape
 
 
-def of_batch(task: Task, descent: Descent) -> Landscape:
-    """For curves that descend together. Those whose data are at fault do not count."""
+def of_batch(task: Task, descent: Descent, sound: Array | None) -> Landscape:
+    """The mean loss of curves that descend together. Those whose data are at fault do not count.
 
-    def one(problem: Problem) -> tuple[Scored, Array]:
-        return problem.at_given_lam(), problem.status == 0
+    Args:
+        sound: which curves had a loss at the start, if their folds' fits can fail. Only they count.
+    """
+
+    def one(problem: Problem, sound: Array | None) -> tuple[Scored, Array]:
+        counts = (problem.status == 0) & (True if sound is None else sound)
+        model, smoothness = stop_gradient_unless(counts, (problem.model, problem.smoothness))
+        scored = problem._replace(model=model, smoothness=smoothness).at_given_lam()
+        if not can_fail(problem.task):  # this estimate is one that `condensed` leaves as it is
+            scored = scored._replace(chance=scored.loss * (problem.share**2).sum())
+        return scored, counts
 
     def landscape(point: Point) -> Scored:
         model, smoothness = model_at(task.model, descent, point), at_log_lam(point.log_lam)
-        if descent.objective:
+        if descent.downstream:
             fit = fit_curves(model, task.data, smoothness, task.objective)
-            return _by_objective(task, descent.objective, fit)
-        scored, counts = gathered(task._replace(model=model, smoothness=smoothness).map(one))
+            return _by_objective(task, descent.downstream, fit)
+        moved = task._replace(model=model, smoothness=smoothness)
+        scored, counts = gathered(moved.map(one, (sound, () if sound is None else sound.shape)))
         status = jnp.where(counts | ~counts.any(), scored.status, 0).max()
         loss, chance = nan_unless(status == 0, [mean_over_curves(a, counts) for a in scored[:2]])
         return Scored(loss, chance, status)
 
     return landscape
+
+
+def can_fail(task: Task) -> bool:
+    """Whether sound data may have no held-out loss, which plain least squares rules out."""
+    return bool(task.score) or not is_linear(task.model, task.objective)
 
 
 def model_at(model: Model, descent: Descent, point: Point) -> Model:
@@ -66,7 +80,7 @@ def _by_objective(task: Task, objective: Callable[[Fit], Array], fit: Fit) -> Sc
     value = task.call(objective, fit)
     if value.shape:
         raise ValueError(f"objective must return one number, found shape {value.shape}.")
-    fault = fit.status.max()
+    fault = fit.status.min()  # which is OK unless every curve has failed
     status = first_fault((jnp.isnan(value), jnp.where(fault != 0, fault, Status.BAD_LOSS)))
     return Scored(value, jnp.zeros(()), status)
 
@@ -80,7 +94,7 @@ def condensed(task: Task, descent: Descent) -> Task:
     data, validation = task.data, task.validation
     alike = bool(data.gaps_alike) and not any(shape for _, shape in validation.arguments())
     alike &= descent.joint_lam and (descent.shared_knots or not any(descent.learns_knots))
-    squared = is_linear(task.model, task.objective) and not (task.score or descent.objective)
+    squared = not (can_fail(task) or descent.downstream)
     many = task.batch_shape == data.y.shape[:-1] and math.prod(task.batch_shape) > data.y.shape[-1]
     if (
         not (alike and squared and many)

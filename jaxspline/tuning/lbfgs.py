@@ -28,7 +28,7 @@ class Search(NamedTuple):
     step: Array
     curvatures: PyTree
     # How many steps in a row have promised next to nothing.
-    idle: Array
+    futile: Array
 
     @staticmethod
     def at(point: Array) -> Search:
@@ -37,7 +37,7 @@ class Search(NamedTuple):
 
     @property
     def converged(self) -> Array:
-        return (self.idle >= 2) | (abs(self.step).max() < SHORTEST_STEP)
+        return (self.futile >= 2) | (abs(self.step).max() < SHORTEST_STEP)
 
     def update(
         self, value: Array, slope: Array, scales: Array, tolerance: Array
@@ -60,11 +60,13 @@ class Search(NamedTuple):
         bold = jnp.clip(2 * abs(self.step).max(), FIRST_STEP, LONGEST_STEP)
         length = jnp.where(curved, jnp.minimum(size, LONGEST_STEP), bold)
         step = -direction * scales * safe_divide(length, size)
-        idle = jnp.where(-(slope * step).sum() < tolerance, self.idle + 1, 0)
-        onward = Search(point, value, slope, step, curvatures, idle)
+        futile = jnp.where(-(slope * step).sum() < tolerance, self.futile + 1, 0)
+        onward = Search(point, value, slope, step, curvatures, futile)
 
         # The minimum of the parabola through both values with the first slope.
         share = promised / (2 * (value - self.value + promised))
         share = jnp.clip(jnp.nan_to_num(share), 0.1, 0.5)
-        idle = jnp.where(share * promised < tolerance, self.idle + 1, self.idle)
-        return either(accepted, onward, self._replace(step=share * self.step, idle=idle)), accepted
+        futile = jnp.where(share * promised < tolerance, self.futile + 1, self.futile)
+        return either(
+            accepted, onward, self._replace(step=share * self.step, futile=futile)
+        ), accepted

@@ -15,7 +15,7 @@ from jaxspline.data.sample import Sample
 from jaxspline.fitters.smoothing import Smoothing
 from jaxspline.fitters.term_model import TermModel
 from jaxspline.selection.smoothness import Smoothness
-from jaxspline.support.float64 import as_precision, widened
+from jaxspline.support.float64 import nearest_in, widened
 
 Model = TermModel | Smoothing
 # The offsets of each column's knots. The smoothing spline has none to learn.
@@ -32,13 +32,17 @@ def knots_of(model: Model) -> Knots:
 
 
 def with_knots(model: Model, knots: Knots) -> Model:
-    """The same model on other knots, which may be a batch."""
+    """The same model on other knots, which may be a batch.
+
+    They are rounded as the result's will be, but stay in float64, where gradients cannot overflow.
+    """
     if isinstance(model, Smoothing):
         return model
 
     def moved(axis: Basis, offsets: Array) -> Basis:
         origin = jax.tree.map(lambda own: jnp.broadcast_to(own, offsets.shape[:-1]), axis.origin)
-        return as_precision(axis._replace(offsets=offsets, origin=origin), model.precision)
+        offsets = nearest_in(widened(offsets), model.precision)
+        return widened(axis._replace(offsets=offsets, origin=origin))
 
     axes, basis = tuple(map(moved, axes_of(model), knots, strict=True)), model.basis
     basis = basis._replace(axes=axes) if isinstance(basis, AdditiveBasis) else axes[0]

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspline.bases.lookups import Lookups
 from jaxspline.data.sample import Sample
 from jaxspline.fitters.on_basis import OnBasis
 from jaxspline.fitters.smoothing import Smoothing
@@ -18,10 +17,10 @@ from jaxspline.likelihoods.irls import irls
 from jaxspline.likelihoods.objective import Objective
 from jaxspline.polynomial.powers import horner_by_piece
 from jaxspline.selection.smoothness import Smoothness
-from jaxspline.solvers.spans import Folds, Spans
+from jaxspline.solvers.spans import Partition, Spans
 from jaxspline.solvers.terms import Rows, TermSolver, motion_of
 from jaxspline.solvers.triangle import Moments, Triangle
-from jaxspline.support.status import first_fault
+from jaxspline.support.status import Status, first_fault
 from jaxspline.tuning.folds import HeldOut, Validation
 from jaxspline.tuning.models import Model
 
@@ -44,7 +43,7 @@ def predictor(
     held_out: HeldOut,
     validation: Validation,
 ) -> Predictor:
-    """The quickest one for this model."""
+    """Prepare to predict the held-out observations, in the quickest way that the model allows."""
     model = model.set_up()
     if is_linear(model, objective) and validation.singly:
         return _without_each_point(model, sample)
@@ -67,29 +66,35 @@ def _by_refitting(
         else:
             ready = model._replace(iterating=True) if isinstance(model, Smoothing) else model
             outcome = ready.solve(rows, smoothness, first_fault())[0]
-        curve, origin = outcome.curve, sample.units.origin
+        curve = outcome.curve
         if isinstance(model, Smoothing):
             values = curve._at(held_out.columns[0], 0)
         else:
-            lookups: Lookups = model.ready.lookups()
-            values = lookups.values(curve.working, held_out.columns)
-        level = (curve.level.high - origin.high) + (curve.level.low - origin.low)
-        return values + level, outcome.status
+            values = model.ready.lookups().values(curve.working, held_out.columns)
+        return values + curve.level.above(sample.units.origin), outcome.status
 
     def without(fold: Array) -> tuple[Array, Array]:
         held = held_out.fold == fold
         weights = jnp.where(held, jnp.zeros_like(sample.weights), sample.weights)
         rest = sample._replace(weights=weights, n=weights.astype(bool).sum(dtype=float))
         values, status = fitted_to(rest)
+        status = jnp.where(status == Status.NO_EVENTS, Status.FOLD_HAS_ALL_EVENTS, status)
         scored = held & (held_out.weights > 0)
         return jnp.where(scored, values, 0), jnp.where(scored.any(), status, 0)
 
     if held_out.fold is None:
         return fitted_to(sample)
     folds = jnp.arange(count, dtype=jnp.int32)
-    each = jax.vmap(without) if count <= ABREAST else partial(lax.map, jax.checkpoint(without))
-    values, statuses = each(folds)
-    return values.sum(axis=0), statuses.max()
+    if count <= ABREAST:
+        values, statuses = jax.vmap(without)(folds)
+        return values.sum(axis=0), statuses.max()
+
+    def add(total: Array, fold: Array) -> tuple[Array, Array]:
+        values, status = jax.checkpoint(without)(fold)
+        return total + values, status
+
+    values, statuses = lax.scan(add, jnp.zeros_like(held_out.y), folds)
+    return values, statuses.max()
 
 
 def _without_each_point(model: Model, sample: Sample) -> Predictor:
@@ -112,7 +117,7 @@ def _from_one_pass(model: OnBasis, sample: Sample, held_out: HeldOut, count: int
     terms, units = model.ready, sample.units
     lookup, log_unit = terms.smooths[0].lookup, model.log_unit(sample)
     design = Spans.of(lookup, sample.given.columns[0], sample.present)
-    folds = None if held_out.fold is None else Folds(held_out.fold, count)
+    folds = None if held_out.fold is None else Partition(held_out.fold, count)
     rows, moved = Rows(design, sample.response), motion_of(terms)
 
     def solver_of(triangle: Triangle, change: Moments) -> TermSolver:

@@ -19,9 +19,10 @@ from jaxspline.bases.lookups import Lookups, by_term
 from jaxspline.data.sample import Sample
 from jaxspline.fitters.fit import Fit
 from jaxspline.fitters.residuals import working_residuals
-from jaxspline.knots.data import Ground
+from jaxspline.knots.data import Ground, extent
 from jaxspline.knots.removal import thinned_knots
 from jaxspline.knots.search import MAX_DEGREE, MAX_KNOTS
+from jaxspline.likelihoods.family import Family
 from jaxspline.likelihoods.objective import Cases
 from jaxspline.support.batching import Shape, map_alike, mean_over_curves
 from jaxspline.support.compiling import FEW_NUMBERS, compiled
@@ -30,17 +31,26 @@ from jaxspline.support.float64 import widened
 from jaxspline.support.indexing import select
 from jaxspline.support.types import PyTree
 from jaxspline.tuning.descent import Descent, Point, Start
-from jaxspline.tuning.models import Knots, Model, axes_of, knots_of, lams_of, log_lam_range
+from jaxspline.tuning.landscapes import can_fail
+from jaxspline.tuning.models import (
+    Knots,
+    Model,
+    at_log_lam,
+    axes_of,
+    knots_of,
+    lams_of,
+    log_lam_range,
+)
 from jaxspline.tuning.task import Problem, Task
 
-# The values of lam that are tried where nothing says where to start, and on knots that have jumped.
-PROBES, PROBES_AFTER_JUMP = 24, 6
+# The values of lam that are tried where nothing says where to start, and on searched knots.
+PROBES, PROBES_AFTER_SEARCH = 24, 6
 # How far log lam is expected to move from the default's choice, and log gaps from given knots and
 # from searched ones.
 LAM_SPREAD, GIVEN_SPREAD, SEARCHED_SPREAD = 0.7, 0.4, 1.5
 # In multiples of chance for each knot: what a search must gain to be tried, and then to be kept.
 TO_TRY, TO_KEEP = 4.0, 4.0
-# With this gain, the given knots need no descent.
+# With this gain, the given knots need no descent if the searched ones start with less loss.
 SURE = 25.0
 # Shared knots are searched for on at most this many curves.
 MOST_SEARCHED = 32
@@ -80,36 +90,44 @@ def searchable(model: Model, descent: Descent) -> list[int]:
 
 
 @partial(compiled, brief_up_to=10 * FEW_NUMBERS)
-def starts(task: Task, descent: Descent, pilot: Fit | None) -> Start:
+def starts(task: Task, descent: Descent, pilot: Fit | None) -> tuple[Start, Array | None]:
     """One or two starts, on the first axis after those of a batch whose curves descend apart.
+
+    For curves that descend together it also says which have a loss at first, if that is in doubt.
 
     Args:
         pilot: a fit on the given knots, if lam is to start from it or knots are searched for.
     """
     batch, places = task.batch_shape, searchable(task.model, descent)
+    checks = descent.together and can_fail(task) and not descent.downstream
 
     def one(problem: Problem, pilot: Fit | None) -> PyTree:
         lams = _lams(problem, descent, pilot)
         terms = _terms(problem, pilot, places) if pilot else []
+        status = problem.status
+        if checks:
+            status = problem._replace(smoothness=at_log_lam(lams.first)).at_given_lam().status
         if descent.shared_knots:
-            return problem.status, lams, terms
+            return status, lams, terms
         found = _search(problem.model, places, jax.tree.map(lambda own: own[None], terms))
         if descent.joint_lam:
-            return problem.status, lams, (knots_of(problem.model), found)
-        return _pair(task, descent, lams, knots_of(problem.model), found, 1)
+            return status, lams, (knots_of(problem.model), found)
+        return _both_starts(task, descent, lams, knots_of(problem.model), found, 1)
 
     each = task.map(one, (pilot, pilot.batch_shape if pilot else ()))
     if not descent.together:
-        return each
+        return each, None
     status, lams = gathered(each[:2])
     if descent.joint_lam:
-        lams = jax.tree.map(lambda own: mean_over_curves(own, status == 0), lams)
+        counts = (status == 0) & jnp.isfinite(lams.first).all(axis=-1)
+        lams = jax.tree.map(lambda own: mean_over_curves(own, counts | ~counts.any()), lams)
     if descent.shared_knots:
         terms = select(each[2], _some_curves(batch))
         knots, found = knots_of(task.model), _search(task.model, places, terms)
     else:
         knots, found = gathered(each[2])
-    return _pair(task, descent, lams, knots, found, math.prod(batch))
+    both = _both_starts(task, descent, lams, knots, found, math.prod(batch))
+    return both, status == 0 if checks else None
 
 
 def has_own_lam(task: Task, descent: Descent) -> bool:
@@ -117,7 +135,7 @@ def has_own_lam(task: Task, descent: Descent) -> bool:
     if task.smoothness.rule != "default" or not descent.learns_lam:
         return True
     can_choose = task.objective is None or "default" in task.objective.rules
-    return can_choose and any(descent.learns_knots) and not descent.objective
+    return can_choose and any(descent.learns_knots) and not descent.downstream
 
 
 def _lams(problem: Problem, descent: Descent, pilot: Fit | None) -> _Lams:
@@ -133,7 +151,7 @@ def _lams(problem: Problem, descent: Descent, pilot: Fit | None) -> _Lams:
         log_lam = pilot.log_lam.astype(float).reshape(-1)
     if descent.learns_lam:  # at 0 and inf there is no slope to follow
         within = jnp.clip(jnp.nan_to_num(log_lam), lowest, highest)
-        log_lam = jnp.where(jnp.isfinite(log_lam) & smoothness.given, log_lam, within)
+        log_lam = jnp.where(~jnp.isinf(log_lam) & smoothness.given, log_lam, within)
     return _Lams(log_lam, lowest, highest)
 
 
@@ -146,8 +164,12 @@ def _terms(problem: Problem, pilot: Fit, places: list[int]) -> list[_Term]:
     """Partial residuals (Hastie and Tibshirani 1990, chapter 4) of the pilot's working data."""
     pilot, sample = widened(pilot), problem.sample
     lookups = problem.model.ready.lookups()  # type: ignore[union-attr]
-    objective = problem.objective if pilot.statistics.weights is not None else None
-    _, residuals, weights = working_residuals(pilot, sample, lookups, objective)
+    family = problem.objective if isinstance(problem.objective, Family) else None
+    fitted, residuals, weights = working_residuals(pilot, sample, lookups, family)
+    if problem.objective and not family:
+        # A loss would take a feature that the pilot has missed for outliers, and hide it.
+        reach = extent(fitted, weights > 0) + 3 * jnp.nan_to_num(pilot.sigma)
+        residuals = jnp.clip(residuals, -reach, reach)
     sizes = [math.prod(axis.size for axis in own) for own in by_term(lookups.groups, lookups.axes)]
     coef = by_term(sizes, jnp.nan_to_num(pilot.spline.working))
     term_of = np.repeat(np.arange(len(sizes)), lookups.groups)
@@ -177,19 +199,19 @@ def _search(model: Model, places: list[int], terms: list[_Term]) -> _Found:
         # They are parted a little, so that a penalty exists.
         found = 0.98 * jnp.pad(found, 1, constant_values=(0, 1))
         found = spread(given[0], given[-1], found + 0.02 * (given - given[0]) / jnp.ptp(given))
-        jumps = (gain > TO_TRY * (count + 2)) & (jnp.diff(given) > 0).all()
-        return jnp.where(jumps, found, given), jnp.where(jumps, gain / count, 0)
+        worthwhile = (gain > TO_TRY * (count + 2)) & (jnp.diff(given) > 0).all()
+        return jnp.where(worthwhile, found, given), jnp.where(worthwhile, gain / count, 0)
 
     axes, knots = axes_of(model), knots_of(model)
     items = [(term, axes[place], knots[place]) for term, place in zip(terms, places, strict=True)]
     return dict(zip(places, map_alike(search, items), strict=True))
 
 
-def _pair(
+def _both_starts(
     task: Task, descent: Descent, lams: _Lams, knots: Knots, found: _Found, curves: int
 ) -> Start:
     """The start at the given knots and, if there was a search, the one at those that it found."""
-    own_lam, priors = has_own_lam(task, descent), float(not descent.objective)
+    own_lam, priors = has_own_lam(task, descent), float(not descent.downstream)
     from_pilot = own_lam and any(descent.learns_knots) and not task.smoothness.given
     given = Start(
         Point(lams.first, knots),
@@ -200,26 +222,27 @@ def _pair(
         gap_precisions=tuple(jnp.full(own.shape[:-1], priors / GIVEN_SPREAD**2) for own in knots),
         charge=jnp.zeros(()),
         limit=jnp.int32(descent.steps),
+        gives_way=jnp.asarray(False),
     )
     if not found:
         return jax.tree.map(lambda own: own[None], given)
 
-    moved, precisions, jumped = list(knots), list(given.gap_precisions), jnp.zeros(())
+    moved, precisions, searched_for = list(knots), list(given.gap_precisions), jnp.zeros(())
     for place, (offsets, gain) in found.items():
         moved[place] = offsets
         precisions[place] = jnp.where(gain > 0, priors / SEARCHED_SPREAD**2, precisions[place])
-        jumped += (gain > 0).sum(dtype=float) * (offsets.shape[-1] - 2)
-    probes = descent.learns_lam * (PROBES_AFTER_JUMP if own_lam else PROBES)
+        searched_for += (gain > 0).sum(dtype=float) * (offsets.shape[-1] - 2)
+    probes = descent.learns_lam * (PROBES_AFTER_SEARCH if own_lam else PROBES)
     searched = given._replace(
         point=Point(lams.first, tuple(moved)),
-        probes=jnp.where(jumped > 0, jnp.int32(probes), 0),
+        probes=jnp.where(searched_for > 0, jnp.int32(probes), 0),
         highest=(lams.lowest + lams.highest) / 2 if own_lam else lams.highest,
         lam_precision=jnp.zeros(()),
         gap_precisions=tuple(precisions),
-        charge=TO_KEEP * jumped / curves,
-        limit=jnp.where(jumped > 0, given.limit, 0),
+        charge=TO_KEEP * searched_for / curves,
+        limit=jnp.where(searched_for > 0, given.limit, 0),
     )
-    if not (descent.objective or descent.together):
+    if not (descent.downstream or descent.together):
         sure = jnp.stack([gain for _, gain in found.values()]).max() > SURE
-        given = given._replace(limit=jnp.where(sure, 1, given.limit))
+        given = given._replace(gives_way=sure)
     return jax.tree.map(lambda *own: jnp.stack(own), given, searched)

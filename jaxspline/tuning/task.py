@@ -47,7 +47,7 @@ from jaxspline.tuning.folds import (
     read_validation,
 )
 from jaxspline.tuning.models import Model, axes_of
-from jaxspline.tuning.predictions import ABREAST, Predictor, is_linear, predictor
+from jaxspline.tuning.predictions import Predictor, is_linear, predictor
 
 # From predictions and observations to one value for each.
 Score = Callable[[Array, Array], Array]
@@ -146,7 +146,7 @@ class Task(Pytree):
             objective,
             *arguments,
             *self.validation.arguments(),
-            copies=1 if self.validation.singly else min(self.validation.count, ABREAST),
+            copies=1 if self.validation.singly else self.validation.count,
             share=share,
             groupable=not (self.traced and (calls_user or self.score)),
         )
@@ -170,6 +170,7 @@ def read_task(
     penalty: str,
     order: int,
     key: Array | None,
+    may_pad: bool = True,
 ) -> tuple[Task, int]:
     """The task, and the number of observations before any padding."""
     if callable(loss):
@@ -204,7 +205,7 @@ def read_task(
     if terms:
         terms, observations = terms.with_levels(observations)
     # Random folds depend on the length, and labels and a score may have a value for each point.
-    if key is None and score is None and not isinstance(validation, Folds | str):
+    if may_pad and key is None and score is None and not isinstance(validation, Folds | str):
         observations = padded(observations, lam, bases, validation)
 
     model: Model
@@ -250,7 +251,8 @@ class Scored(NamedTuple):
     """The held-out loss of one curve. It is NaN if the status is not OK."""
 
     loss: Array
-    # About how much the loss falls by chance for each parameter that is fitted to it.
+    # About how much the loss falls by chance for each parameter that is fitted to it. For squared
+    # normal errors that is their variance over their number.
     chance: Array
     status: Array
 
@@ -299,14 +301,18 @@ class Problem(NamedTuple):
         scale = objective.loss_scale(sample) if objective else jnp.ones(())
         return Problem(model, smoothness, objective, sample, held_out, scale, status, task)
 
+    @property
+    def share(self) -> Array:
+        """Each held-out point's share of their total weight."""
+        return safe_divide(self.held_out.weights, self.held_out.weights.sum())
+
     def predictor(self, model: Model) -> Predictor:
         return predictor(model, self.objective, self.sample, self.held_out, self.task.validation)
 
     def scored(self, predictions: Array, fault: Array) -> Scored:
         """The weighted mean loss of these predictions, whose fits had this status."""
-        weights = self.held_out.weights
-        share = safe_divide(weights, weights.sum())
-        losses = jnp.where(weights > 0, self._losses(predictions), 0)
+        share = self.share
+        losses = jnp.where(self.held_out.weights > 0, self._losses(predictions), 0)
         mean = (share * losses).sum()
         # Squared normal errors scatter by sqrt(2) times their mean, which is the noise's variance.
         chance = safe_sqrt((share * (losses - mean) ** 2).sum() / 2) * (share**2).sum()

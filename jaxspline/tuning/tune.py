@@ -7,7 +7,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 lazy import optax
 lazy from tqdm.auto import tqdm
 
@@ -27,7 +27,7 @@ from jaxspline.support.float64 import as_precision, in_float64
 from jaxspline.support.status import Status, first_fault
 from jaxspline.support.types import EitherArray
 from jaxspline.tuning import landscapes
-from jaxspline.tuning.descent import Descent, Landscape, Point, Start, State
+from jaxspline.tuning.descent import Descent, Point, Start, State
 from jaxspline.tuning.models import Model, at_log_lam, axes_of, with_knots
 from jaxspline.tuning.results import History, Tuned
 from jaxspline.tuning.starts import has_own_lam, searchable, starts
@@ -118,6 +118,7 @@ def tune(
         penalty=penalty,
         order=order,
         key=key,
+        may_pad=objective is None,  # which sees the weight of each row
     )
     learns_lam, learns_knots = _read_learn(learn, task.model)
     if learns_lam and isinstance(basis, Basis):  # lam may start from zero, but will not stay there
@@ -166,9 +167,9 @@ def _check_sharing(task: Task, joint_lam: bool, shared_knots: bool) -> None:
 
 def _tune(task: Task, descent: Descent, progress: bool) -> Tuned:
     """The stages compile apart, and the two fits are those that the fitters compile too."""
-    state = _begin(descent, starts(task, descent, _pilot(task, descent)))
-    curves, few = math.prod(task.batch_shape), landscapes.condensed(task, descent)
-    advance = partial(_advance, few, descent, curves=curves if descent.together else 1)
+    start, sound = starts(task, descent, _pilot(task, descent))
+    state, curves = _begin(descent, start), math.prod(task.batch_shape)
+    advance = partial(_advance, landscapes.condensed(task, descent), descent, sound, curves=curves)
     if progress:
         stride = -(-descent.steps // STRIDES)
         with tqdm(total=descent.steps, unit="step") as bar:
@@ -202,16 +203,15 @@ def _begin(descent: Descent, start: Start) -> State:
 
 
 @partial(compiled, static_argnames="curves")
-def _advance(task: Task, descent: Descent, state: State, until: EitherArray, curves: int) -> State:
-    def each_start(landscape: Landscape, state: State, until: EitherArray) -> State:
-        return lax.map(lambda own: descent.advance(landscape, own, until, curves), state)
-
+def _advance(
+    task: Task, descent: Descent, sound: Array | None, state: State, until: EitherArray, curves: int
+) -> State:
     def alone(problem: Problem, state: State, until: EitherArray) -> State:
-        return each_start(landscapes.of_curve(problem, descent), state, until)
+        return descent.advance(landscapes.of_curve(problem, descent), state, until, 1)
 
     if descent.together:
-        return each_start(landscapes.of_batch(task, descent), state, until)
-    calls_user = bool(descent.objective or descent.optimizer)
+        return descent.advance(landscapes.of_batch(task, descent, sound), state, until, curves)
+    calls_user = bool(descent.downstream or descent.optimizer)
     return task.map(alone, (state, task.batch_shape), (until, ()), calls_user=calls_user)
 
 
@@ -237,6 +237,8 @@ def _finish(
         origin = jax.tree.map(lambda own: jnp.broadcast_to(own, task.batch_shape), model.origin)  # type: ignore[union-attr]
         nothing = jnp.zeros((*task.batch_shape, descent.steps, 0))
         history = History(losses, path.log_lam[..., 0], nothing, origin)
+    if axes:
+        model = model._replace(basis=as_precision(model.basis, task.data.precision))  # type: ignore[union-attr]
     return model, smoothness, *as_precision((loss, history), task.data.precision), status
 
 

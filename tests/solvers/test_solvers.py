@@ -15,7 +15,7 @@ from jaxspline.solvers.expansion import Expansion
 from jaxspline.solvers.givens import triangularise
 from jaxspline.solvers.interpolation import solve_tridiagonal
 from jaxspline.solvers.kalman.smoother import Smoother
-from jaxspline.solvers.spans import Folds, Spans
+from jaxspline.solvers.spans import Partition, Spans
 from jaxspline.solvers.terms import Rows, TermSolver
 from jaxspline.terms.model import Terms
 from tests.helpers import (
@@ -83,7 +83,7 @@ def test_spans_reduce_to_the_same_least_squares_problem(n, kind):
 @pytest.mark.parametrize("n", [60, 5000])
 def test_each_training_set_has_its_own_triangle(n):
     (x, y, weights), fold = sample(n), np.arange(n, dtype=np.int32) % 3
-    triangles = spans(x).reduce(response(y, weights), Folds(jnp.asarray(fold), 3))
+    triangles = spans(x).reduce(response(y, weights), Partition(jnp.asarray(fold), 3))
     last = jax.tree.map(lambda leaf: leaf[2], triangles)
     assert_reduces(last, DESIGN(x), y, weights * (fold != 2), 1e-11)
 

@@ -40,10 +40,23 @@ def test_what_is_shared_is_learned_once_and_a_failed_curve_does_not_count(joint,
 def test_many_curves_with_the_same_x_are_condensed_without_any_change(float64):
     y = curves(120)
     y[:, 5] = np.nan
-    tuned = js.tune(X, y, BASIS, joint_lam=True, shared_knots=True, steps=20)
-    losses = js.validation_loss(X, y, tuned.fit[0].spline.basis, lam=tuned.fit.lam[0])
-    close(tuned.loss, losses.mean(), 1e-9)
+    options = {"joint_lam": True, "shared_knots": True, "steps": 20}
+    tuned, whole = (js.tune(x, y, BASIS, **options) for x in (X, np.tile(X, (120, 1))))
+    close(tuned.history.loss, whole.history.loss, 1e-6)
     assert tuned.loss < 0.9 * tuned.history.loss[0]
+
+
+def test_a_curve_whose_folds_fail_does_not_stop_the_others():
+    counts = np.random.default_rng(0).poisson(9 * np.exp(np.sin(6 * X)), (3, 40))
+    counts[1] = np.arange(40) == 20
+    tuned = js.tune(X, counts, family="poisson", joint_lam=True, lam=1.0, validation=2, steps=10)
+    assert tuned.fit.ok.all()
+    assert tuned.loss < tuned.history.loss[0] / 2
+
+
+def test_a_bad_lam_fails_the_curves_that_have_it():
+    options = {"learn": "lam", "joint_lam": True, "steps": 3}
+    assert js.tune(X, curves(2), lam=-1.0, **options).fit.status.tolist() == 2 * [js.Status.BAD_LAM]
 
 
 def test_an_objective_sees_the_whole_batch():
@@ -54,6 +67,7 @@ def test_an_objective_sees_the_whole_batch():
 
     tuned = js.tune(X, y, objective=objective, joint_lam=True)
     close(tuned.fit.df, np.full(8, 5), 1e-3)
+    close(js.plot.history(tuned)[0].lines[0].get_ydata(), tuned.history.loss, 0)
 
 
 def test_a_sharded_batch_gives_the_same():

@@ -42,7 +42,7 @@ def test_learned_knots_find_a_sharp_feature_in_any_units(pick):
     x, at, knots = random.random(600), np.linspace(0, 1, 600), js.uniform_knots(0, 1, 10)
     y = truth(x) + 0.05 * random.normal(size=600)
     even = np.mean((np.asarray(fit_on(knots, x, y)(at)) - truth(at)) ** 2)
-    for shift, stretch, scale in [(0, 1, 1), (1.7e9, 3600, 1e-15)]:
+    for shift, stretch, scale in [(0, 1, 1), (1.7e9, 3600, 1e-22)]:
         tuned = js.tune(shift + stretch * x, scale * y, js.BSplineBasis(shift + stretch * knots))
         learned = np.asarray(tuned.fit(shift + stretch * at)) / scale
         assert np.mean((learned - truth(at)) ** 2) < even / 4
@@ -155,6 +155,12 @@ def test_a_fixed_lam_and_repeated_knots_stay_as_they_are(compilations):
     compilations.clear()
     tune(2 * Y, [0, 0.2, 0.3, 0.6, 1])
     assert not compilations
+
+
+def test_the_given_knots_descend_if_the_searched_ones_disappoint():
+    y, basis = np.tanh(60 * (X - 0.4)) + 0.01 * Y, js.BSplineBasis([0, 0.2, 0.3, 0.6, 1])
+    tuned = js.tune(X, y, basis, lam=0.01, learn=("knots",), steps=20)
+    assert tuned.loss < tuned.history.loss[0]
 
 
 @pytest.mark.parametrize("kind", [js.NaturalBasis, js.PeriodicBasis, js.TruncatedPowerBasis])

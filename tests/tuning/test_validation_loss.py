@@ -173,16 +173,15 @@ def test_refits_and_leaving_one_out_are_differentiable(kind, float64):
 
 
 @both
-def test_a_far_point_is_fitted_but_not_scored(knots, pick):
-    x = np.r_[X[:-1], 300]
-    labels = np.argsort(np.argsort(x)) % 5
+@pytest.mark.parametrize("validation", ["blocks", "labels"])
+def test_far_points_are_fitted_but_not_scored(knots, validation, pick):
+    x = np.r_[X[:-2], 300, 300.5]
+    labels = np.argsort(np.argsort(x)) // 15 if validation == "blocks" else np.r_[LABELS[:-1], 1]
     errors = Y - refitted(partial(fit_on, knots, x, Y), x, labels, lam=0.01)
-    assert errors[-1] ** 2 > 100 * (errors[:-1] ** 2).sum()
-    close(
-        js.validation_loss(x, Y, basis_on(knots), lam=0.01),
-        np.mean(errors[:-1] ** 2),
-        pick(1e-8, 1e-4),
-    )
+    assert errors[-1] ** 2 > 100 * np.nansum(errors[:-2] ** 2)
+    folds = js.Blocks(4) if validation == "blocks" else js.Folds(labels)
+    found = js.validation_loss(x, Y, basis_on(knots), lam=0.01, validation=folds, weights=W**0)
+    close(found, np.nanmean(errors[:-2] ** 2), pick(1e-7, 1e-4))
 
 
 @pytest.mark.parametrize(
@@ -191,6 +190,7 @@ def test_a_far_point_is_fitted_but_not_scored(knots, pick):
         ({"loss": lambda p, y: abs(p - y)}, TypeError, r"js\.Quantile.*score="),
         ({"score": "absolute"}, TypeError, "score must be a function"),
         ({"shape": "convex"}, ValueError, "shape needs one basis"),
+        ({"validation": LABELS}, TypeError, r"js\.Folds"),
         ({"validation": "gcv"}, ValueError, "loocv"),
         ({"validation": list(LABELS)}, ValueError, r"js\.Folds"),
         ({"validation": js.Folds(LABELS[1:])}, ValueError, "each of 60 points"),
@@ -203,6 +203,17 @@ def test_a_far_point_is_fitted_but_not_scored(knots, pick):
 def test_faults(options, error, words):
     with pytest.raises(error, match=words):
         js.validation_loss(X, Y, lam=1, **options)
+
+
+def test_a_fold_with_all_the_events_is_named():
+    with pytest.raises(ValueError, match="one fold holds all the events"):
+        js.validation_loss(
+            X,
+            5 * (np.arange(60) == 1),
+            lam=0.01,
+            validation=js.Folds(LABELS),
+            **KINDS["poisson"][0],
+        )
 
 
 def test_too_many_refits_are_refused():
