@@ -115,7 +115,7 @@ class Descent(Pytree):
             ]
         memory = self.optimizer.init(moves) if self.optimizer else Search.at(ravel_pytree(moves)[0])
         path = jax.tree.map(lambda own: lax.broadcast(own, (self.steps,)), start.point)
-        losses, far = jnp.full(self.steps, jnp.nan), jnp.full((), jnp.inf, float)
+        losses, far = jnp.full(self.steps, jnp.inf, float), jnp.full((), jnp.inf, float)
         done = jnp.asarray(False)
         return State(
             start, -start.probes, done, moves, memory, far, far, jnp.int32(0), losses, path
@@ -132,7 +132,7 @@ class Descent(Pytree):
             state = self._advance(landscape, state, until, curves, rival)
             return state.losses[0], state
 
-        return lax.scan(from_start, jnp.nan * states.cost[0], states, reverse=True)[1]
+        return lax.scan(from_start, jnp.full_like(states.cost[0], jnp.inf), states, reverse=True)[1]
 
     def _advance(
         self, landscape: Landscape, state: State, until: Array, curves: int, rival: Array
@@ -161,7 +161,7 @@ class Descent(Pytree):
             return either(probing, probed, moved)._replace(steps=state.steps + 1)
 
         def unfinished(state: State) -> Array:
-            beaten = state.start.gives_way & (rival < state.losses[0])
+            beaten = state.start.gives_way & (state.steps > 0) & (rival < state.losses[0])
             return ~(state.done | beaten) & (state.steps < jnp.minimum(until, state.start.limit))
 
         return lax.while_loop(unfinished, step, varying_like(state))

@@ -8,20 +8,7 @@ from scipy.special import expit, ndtri
 
 import jaxspline as js
 from tests.helpers import AT, KNOTS, close, sample
-
-X, Y, W = sample()
-HELD_OUT = sample(40, seed=1)[:2]
-both = pytest.mark.parametrize("knots", [KNOTS, None], ids=["basis", "smoother"])
-
-
-def basis_on(knots):
-    return None if knots is None else js.BSplineBasis(knots)
-
-
-def fit_on(knots, x, y, **options):
-    if knots is None:
-        return js.smoothing_spline(x, y, **options)
-    return js.penalized_spline(x, y, basis_on(knots), **options)
+from tests.tuning.common import HELD_OUT, X, Y, basis_on, both, fit_on
 
 
 @both
