@@ -34,7 +34,7 @@ type Optimizer = optax.GradientTransformation
 # One step of the optimiser moves log lam this many times as far as it moves a knot, in gaps.
 LAM_STRIDE = 3.0
 # A gain is not worth a step if it is this share of chance, or of the loss where there is no prior.
-# Ten times less gave the same errors in benchmarks/tuning, in half as many steps again.
+# Ten times less gave the same errors in benchmarks/tuning, in more steps.
 OF_CHANCE, OF_LOSS = 0.03, 1e-9
 
 
