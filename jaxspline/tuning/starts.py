@@ -103,7 +103,7 @@ def starts(task: Task, descent: Descent, pilot: Fit | None) -> tuple[Start, Arra
 
     def one(problem: Problem, pilot: Fit | None) -> PyTree:
         lams = _lams(problem, descent, pilot)
-        terms = _terms(problem, pilot, places) if pilot else []
+        terms = _terms(problem, pilot, places) if pilot and places else []
         status = problem.status
         if checks:
             status = problem._replace(smoothness=at_log_lam(lams.first)).at_given_lam().status

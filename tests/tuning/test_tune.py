@@ -182,6 +182,12 @@ def test_a_downstream_objective_with_progress(capsys, float64):
     close(tuned.history.loss, js.tune(X, Y, objective=objective, steps=70).history.loss, 1e-6)
 
 
+def test_the_smoothing_spline_starts_from_a_named_criterion():
+    tuned = js.tune(X, Y, lam="reml")
+    close(tuned.history.lam[0], js.smoothing_spline(X, Y, lam="reml").lam, 1e-5)
+    assert tuned.loss < tuned.history.loss[0]
+
+
 def test_any_optax_optimiser():
     tuned = js.tune(X, Y, lam=1e-2, optimizer=optax.lbfgs(), steps=15)
     close(tuned.loss, js.tune(X, Y).loss, 1e-4)
