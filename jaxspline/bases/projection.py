@@ -78,7 +78,7 @@ def _project(curve: Curve, basis: Basis, periods: int) -> Spline:
     keeps_level = basis.extrapolate != "zero"
     pieces = curve._pieces() if keeps_level else curve._levelled_pieces()
     own, other = stop_gradient((curve._origin, basis.origin))
-    shift = (own.high - other.high) + (own.low - other.low)
+    shift = own.above(other)
     lo, hi, inner = safe.offsets[0], safe.offsets[-1], pieces.knots + shift
     if periods:
         period = inner[-1] - inner[0]

@@ -6,7 +6,7 @@ from jax import Array
 from jaxspline.bases.lookups import Lookups
 from jaxspline.data.sample import Sample
 from jaxspline.fitters.fit import Fit
-from jaxspline.likelihoods.objective import Objective
+from jaxspline.likelihoods.objective import Cases, Objective
 
 
 def working_residuals(
@@ -16,10 +16,10 @@ def working_residuals(
 
     The values are measured from the origin of y.
     """
-    y = sample.given.y.astype(float)
+    y, weights, *_ = Cases.of(sample)
     fitted = lookups.values(fit.spline.working, sample.columns)
     fitted += fit.spline.level.above(sample.units.origin)
-    residuals, weights = y - fitted, sample.weights.astype(float) * sample.units.weight_scale
+    residuals = y - fitted
     if objective:
         assert fit.statistics.weights is not None
         residuals, weights = objective.residuals(y, fitted, fit.sigma), fit.statistics.weights

@@ -16,6 +16,7 @@ from jaxspline.data.observations import Observations
 from jaxspline.data.origin import Origin, Points
 from jaxspline.data.rows import row_faults, usable_rows
 from jaxspline.data.sample import Data, Sample
+from jaxspline.likelihoods.objective import Cases
 from jaxspline.polynomial.spans import find_piece
 from jaxspline.support.arrays import only_if, out_of_reach, take
 from jaxspline.support.checks import one_of, whole_number
@@ -172,10 +173,9 @@ def _in_folds(
             own = device_order(x, present) if place or order is None else order
             far |= _isolated(x, present, own, fold)
     scored &= ~far | ~(scored & ~far).any()  # unless the folds are there to test extrapolation
-    y = jnp.where(sample.present, sample.given.y.astype(float), 0)
     weights = jnp.where(scored, sample.weights.astype(float), 0)
     status = first_fault((~scored.any(), Status.NO_VALIDATION_DATA))
-    return HeldOut(sample.columns, y, weights, fold, status)
+    return HeldOut(sample.columns, Cases.of(sample).y, weights, fold, status)
 
 
 def _in_one_fold(level: Array, levels: int, fold: Array, present: Array) -> Array:

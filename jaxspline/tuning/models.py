@@ -59,9 +59,8 @@ def offsets_of(model: Model, columns: Sequence[Points]) -> tuple[Array, ...]:
 
 def lams_of(smoothness: Smoothness) -> Array:
     """The given log lams, on a last axis even if there is only one."""
-    return (
-        smoothness.given_log_lam() if smoothness.several else smoothness.given_log_lam()[..., None]
-    )
+    log_lam = smoothness.given_log_lam()
+    return log_lam if smoothness.several else log_lam[..., None]
 
 
 def at_log_lam(log_lam: Array) -> Smoothness:
