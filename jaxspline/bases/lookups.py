@@ -26,6 +26,11 @@ def by_term(groups: Sequence[int], items: Any) -> list[Any]:
     return [items[a:b] for a, b in itertools.pairwise(itertools.accumulate(groups, initial=0))]
 
 
+def term_sizes(groups: Sequence[int], axes: Sequence[Any]) -> list[int]:
+    """The number of functions in each term, from a basis or a lookup for each column."""
+    return [math.prod(axis.size for axis in term) for term in by_term(groups, axes)]
+
+
 def row_products(left: Array, right: Array) -> Array:
     """The Kronecker product of each row with the other's."""
     return (left[..., :, None] * right[..., None, :]).reshape(*left.shape[:-1], -1)
@@ -44,10 +49,13 @@ class Lookups(Pytree):
     groups: tuple[int, ...] = static()
 
     @property
+    def sizes(self) -> list[int]:
+        """The number of functions in each term."""
+        return term_sizes(self.groups, self.axes)
+
+    @property
     def size(self) -> int:
-        return sum(
-            math.prod(axis.size for axis in term) for term in by_term(self.groups, self.axes)
-        )
+        return sum(self.sizes)
 
     def indices(self) -> list[Array]:
         """For each term, the live coefficients of each cell."""

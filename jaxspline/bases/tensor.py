@@ -1,7 +1,6 @@
 """Bases for functions of several inputs: sums of tensor products of bases for one."""
 
 import functools
-import math
 from collections.abc import Hashable, Sequence
 from typing import Self
 
@@ -11,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxspline.bases.basis import Basis, check_dense
-from jaxspline.bases.lookups import Lookups, Orders, by_term
+from jaxspline.bases.lookups import Lookups, Orders, by_term, term_sizes
 from jaxspline.bases.spline import check_basis
 from jaxspline.data.arrays import ArrayLike, precision
 from jaxspline.data.lengths import at_round_length
@@ -93,7 +92,7 @@ class AdditiveBasis(Batched):
         )
 
     def _term_sizes(self) -> list[int]:
-        return [math.prod(axis.size for axis in term) for term in by_term(self.groups, self.axes)]
+        return term_sizes(self.groups, self.axes)
 
     def _locate(self, X: ArrayLike, batch: Shape | None = None, *others: object) -> Coordinates:
         table = match_table(X, self.names, len(self.axes))

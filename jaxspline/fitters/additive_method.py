@@ -48,8 +48,16 @@ class Additive(TermModel):
         log_lam = jnp.where(smooth, outcome.log_lam.reshape(-1), jnp.inf)
         return super().result(outcome._replace(log_lam=log_lam), scores, family)
 
-    def _axes(self) -> tuple[Sequence[Basis], tuple[int, ...]]:
-        return self.basis.axes, self.basis.groups
+    @property
+    def axes(self) -> Sequence[Basis]:
+        return self.basis.axes
+
+    @property
+    def groups(self) -> tuple[int, ...]:
+        return self.basis.groups
+
+    def _with_axes(self, axes: tuple[Basis, ...]) -> AdditiveBasis:
+        return self.basis._replace(axes=axes)
 
     def _solver(self, triangle: Triangle, n: Array) -> TermSolver:
         return TermSolver.of(triangle, self.ready, n, self.precision, self.aliased)

@@ -21,6 +21,7 @@ from jaxspline.fitters.fit import Fit
 from jaxspline.fitters.residuals import working_residuals
 from jaxspline.likelihoods.objective import Objective
 from jaxspline.selection.detail import Detail, find_detail
+from jaxspline.solvers.cells import Scattered
 from jaxspline.support.arrays import nan_unless, out_of_reach, safe_divide
 from jaxspline.support.batching import map_alike
 from jaxspline.support.compiling import FEW_NUMBERS, compiled, fetch
@@ -154,7 +155,12 @@ def _detail(fit: Fit, data: Data, objective: Objective | None, grows: tuple[bool
     ]
     sample, axes = clean(data, offsets), widened(axes)
     lookups = Lookups(tuple(axis._lookup() for axis in axes), groups)
-    fitted, residuals, weights = working_residuals(fit, sample, lookups, widened(objective))
+    design = (
+        Scattered.of(lookups, sample, data.grid)
+        if data.grid
+        else Scattered(lookups, sample.columns)
+    )
+    fitted, residuals, weights = working_residuals(fit, sample, design, widened(objective))
     weights, unit = (
         safe_divide(weights, weights.max()),
         sample.units.y_scale if not objective else 1,

@@ -91,7 +91,9 @@ def _search(method: Method, data: Data, smoothness: Smoothness) -> Choice:
     def slope(log_lam: Array, criterion: Criterion) -> Array:
         return _slope(log_lam, (criterion, inputs))
 
-    choice = search.minimise(criterion, grid, mean, slope, epsilon(grid) ** 0.6)
+    choice = search.minimise(
+        criterion, search.bracket_on_grid(criterion, grid, mean), slope, epsilon(grid) ** 0.6
+    )
     log_lam = jnp.where(counts.any(), choice.log_lam, jnp.inf)
     if criterion.name == "df":
         above_least, below_most = room.sum(axis=batch_axes)

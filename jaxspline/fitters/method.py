@@ -4,13 +4,17 @@ set up -> clean -> pose -> reduce to a solver -> choose lam -> solve -> Fit
                      \________ IRLS repeats these on working data _______/
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxspline.bases.basis import Basis
+from jaxspline.data.arrays import Values
+from jaxspline.data.origin import Points
 from jaxspline.data.sample import Data, Sample, Totals
 from jaxspline.fitters.fit import Fit
 from jaxspline.likelihoods.irls import irls
@@ -63,6 +67,26 @@ class Method(Pytree):
         """Do the work that depends on no data, unless it has been done."""
         return self
 
+    @property
+    def axes(self) -> Sequence[Basis]:
+        """The basis of each column. The smoothing spline has none."""
+        return ()
+
+    @property
+    def groups(self) -> tuple[int, ...]:
+        """The number of those columns in each term."""
+        return ()
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the curve at a given lam is linear in y."""
+        return True
+
+    @property
+    def is_levelled(self) -> bool:
+        """Whether adding a constant to y only adds it to the curve."""
+        return True
+
     def clean(self, data: Data) -> Sample:
         """One curve's data, cleaned and in their own order."""
         raise NotImplementedError
@@ -91,7 +115,7 @@ class Method(Pytree):
         criterion = stop_gradient(smoothness.criterion(posed.totals.units))
         # Leaving out takes as much memory again as the fit, which very long data cannot spare.
         short = posed.sample is not None and posed.sample.y.size <= 2**20
-        choice = search.choose(profiler, criterion, leave_out=short)
+        choice = search.choose(profiler, criterion, short, smoothness.before(posed.log_unit))
         return solver, smoothness.unless_held(choice, posed.log_unit)
 
     def finish(
@@ -111,6 +135,7 @@ class Method(Pytree):
     def conclude(self, solver: OwnSolver, posed: Posed, smoothness: Smoothness) -> Solved:
         """Choose lam if it is not given, and solve."""
         smoothness = stop_gradient_unless(posed.status == 0, smoothness)
+        choice = None
         if smoothness.given:
             log_lam = smoothness.given_to_solver(posed.log_unit)
         else:
@@ -121,7 +146,7 @@ class Method(Pytree):
         outcome, at_observations = self.finish(solver, posed, smoothness, log_lam)
         if smoothness.guarded:
             outcome = outcome._replace(widening=Widening.of_default(outcome.summary, outcome.sizes))
-        return outcome, at_observations
+        return outcome._replace(choice=choice), at_observations
 
     def solve(self, sample: Sample, smoothness: Smoothness, fault: Array) -> Solved:
         """Fit one curve by least squares. `fault` is the status so far."""
@@ -146,6 +171,40 @@ class Method(Pytree):
             return self.least_squares(sample, smoothness, smoothness.lam_status())
         found = irls(self.set_up().for_irls(sample), objective, sample, smoothness)
         return self.result(*found, objective.family)
+
+    # What tuning needs besides.
+
+    def with_knots(self, knots: Sequence[Array]) -> Self:
+        """The same model with these offsets, perhaps a batch, for the knots of its `axes`."""
+        return self
+
+    def for_refits(self, sample: Sample) -> Self:
+        """Prepare to fit parts of this sample, and to predict the rest with every digit."""
+        return self
+
+    def locate(self, columns: Sequence[Values], dtype: np.dtype) -> tuple[Points, ...]:
+        """On the host, prepare the x of a validation set for `offsets`."""
+        raise NotImplementedError
+
+    def offsets(self, columns: Sequence[Points]) -> tuple[Array, ...]:
+        """Further points of one curve, measured as its data are."""
+        raise NotImplementedError
+
+    def fault_at(self, columns: Sequence[Array], present: Array) -> Array:
+        """A status that says whether its curves are defined at these offsets."""
+        return first_fault()
+
+    def values(self, outcome: Outcome, columns: Sequence[Array]) -> Array:
+        """The curve of an outcome at these offsets, without its level."""
+        raise NotImplementedError
+
+    def left_out(self, solver: OwnSolver, log_lam: Array) -> Array:
+        """The prediction of each row from all the others, in the solver's units."""
+        return solver.left_out(log_lam)
+
+    def log_lam_range(self, posed: Posed) -> Array:
+        """For each lam, in two rows, the solver's logs between which the fit changes."""
+        raise NotImplementedError
 
     # Quicker ways to the same fit.
 

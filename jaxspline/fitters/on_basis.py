@@ -100,8 +100,16 @@ class OnBasis(TermModel):
             fault = first_fault((~allowed, Status.KNOTS_FORBID_SHAPE), (fault != 0, fault))
         return super().pose(sample, smoothness, fault)
 
-    def _axes(self) -> tuple[Sequence[Basis], tuple[int, ...]]:
-        return (self.basis,), (1,)
+    @property
+    def axes(self) -> Sequence[Basis]:
+        return (self.basis,)
+
+    @property
+    def groups(self) -> tuple[int, ...]:
+        return (1,)
+
+    def _with_axes(self, axes: tuple[Basis, ...]) -> Basis:
+        return axes[0]
 
     def _curve(
         self, solver: TermSolver, posed: Posed, log_lam: Array, solution: Solution, ok: Array

@@ -3,21 +3,21 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspline.bases.lookups import Lookups
 from jaxspline.data.sample import Sample
 from jaxspline.fitters.fit import Fit
 from jaxspline.likelihoods.objective import Cases, Objective
+from jaxspline.solvers.triangle import Design
 
 
 def working_residuals(
-    fit: Fit, sample: Sample, lookups: Lookups, objective: Objective | None
+    fit: Fit, sample: Sample, design: Design, objective: Objective | None
 ) -> tuple[Array, Array, Array]:
     """The fitted values, residuals and weights of one curve, all zero in a row that is not used.
 
     The values are measured from the origin of y.
     """
     y, weights, *_ = Cases.of(sample)
-    fitted = lookups.values(fit.spline.working, sample.columns)
+    fitted = design.values(jnp.nan_to_num(fit.spline.working))
     fitted += fit.spline.level.above(sample.units.origin)
     residuals = y - fitted
     if objective:

@@ -1,14 +1,16 @@
 """`smoothing_spline`: the exact cubic smoothing spline."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxspline.data.arrays import ArrayLike
+from jaxspline.data.arrays import ArrayLike, Values
 from jaxspline.data.observations import Centring, Observations
-from jaxspline.data.origin import Origin
+from jaxspline.data.origin import Origin, Points
 from jaxspline.data.sample import Data, Sample, clean
 from jaxspline.fitters.batches import fit_curves
 from jaxspline.fitters.crossing import uncrossed
@@ -91,7 +93,7 @@ class Smoothing(Method):
     # Whether x has more digits than the knots of the result can hold.
     finer: bool = static()
     modes: Modes | None = None
-    # Whether its curves are IRLS iterates, which need more digits than a result.
+    # Whether its curves are IRLS iterates or fits of folds, which need more digits than a result.
     iterating: bool = static(default=False)
 
     @classmethod
@@ -111,13 +113,9 @@ class Smoothing(Method):
     def clean(self, data: Data) -> Sample:
         return clean(data, data.x.terms)
 
-    def in_order(self, sample: Sample) -> Self:
-        """With the order of x, so that repeated fits need not find it again."""
-        order = device_order(sample.x, sample.present) if self.order is None else self.order
-        return self._replace(order=order)
-
     def for_irls(self, sample: Sample) -> Self:
-        return self.in_order(sample)._replace(iterating=True)
+        order = device_order(sample.x, sample.present) if self.order is None else self.order
+        return self._replace(order=order, iterating=True)
 
     def pose(self, sample: Sample, smoothness: Smoothness, fault: Array) -> Posed:
         status = first_fault((sample.status != 0, sample.status), (fault != 0, fault))
@@ -147,7 +145,7 @@ class Smoothing(Method):
         self, solver: Smoother, posed: Posed, smoothness: Smoothness, log_lam: Array
     ) -> Solved:
         sample, sizes, units = posed.sample, solver.sizes, posed.sample.units
-        cubics, summary, _ = solver.solve(log_lam, "float64" if self.iterating else self.precision)
+        cubics, summary = solver.solve(log_lam, "float64" if self.iterating else self.precision)
         finite = jnp.isfinite(summary.rss + summary.df)
         status, unit = (
             smoothness.final_status(posed.status, sizes, finite),
@@ -180,6 +178,26 @@ class Smoothing(Method):
             return Regression(fitted, summary.df, summary.df - sizes.null_dimension, own)
 
         return outcome, at_observations
+
+    def for_refits(self, sample: Sample) -> Self:
+        return self.for_irls(sample)
+
+    def locate(self, columns: Sequence[Values], dtype: np.dtype) -> tuple[Points, ...]:
+        return (self.origin.locate(columns[0], dtype, "x_val"),)
+
+    def offsets(self, columns: Sequence[Points]) -> tuple[Array, ...]:
+        return (widened(self.origin).offsets(columns[0]),)
+
+    def values(self, outcome: Outcome, columns: Sequence[Array]) -> Array:
+        return outcome.curve._at(columns[0], 0)
+
+    def left_out(self, solver: Smoother, log_lam: Array) -> Array:
+        values = solver.left_out(log_lam)
+        return jnp.zeros_like(values).at[self.order].set(values, unique_indices=True)
+
+    def log_lam_range(self, posed: Posed) -> Array:
+        solver = self.solver(posed.sample)
+        return jnp.stack([solver.log_roughest, solver.log_flattest()])[:, None]
 
     def result(
         self, outcome: Outcome, scores: Scores | None = None, family: str = "gaussian"

@@ -11,6 +11,8 @@ from jax.lax import stop_gradient
 
 from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import Penalty
+from jaxspline.data.arrays import Values
+from jaxspline.data.origin import Points
 from jaxspline.data.sample import Data, Sample, clean
 from jaxspline.fitters.fit import Fit
 from jaxspline.fitters.method import Method, Posed, Solved, no_drift
@@ -27,7 +29,7 @@ from jaxspline.solvers.triangle import Design, Triangle
 from jaxspline.support.arrays import nan_unless, stop_gradient_unless
 from jaxspline.support.batching import Shape
 from jaxspline.support.compiling import FEW_NUMBERS, compiled, fetch
-from jaxspline.support.float64 import as_precision, widened
+from jaxspline.support.float64 import as_precision, nearest_in, widened
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.status import Status, first_fault
 from jaxspline.terms.model import Terms
@@ -49,8 +51,8 @@ class TermModel(Method):
     # The lengths of the columns, if they are the axes of a grid.
     grid: Shape = static(default=())
 
-    def _axes(self) -> tuple[Sequence[Basis], tuple[int, ...]]:
-        """The basis of each column, and the number of columns in each term."""
+    def _with_axes(self, axes: tuple[Basis, ...]) -> Pytree:
+        """Its basis, with these in place of its `axes`."""
         raise NotImplementedError
 
     def _curve(
@@ -66,13 +68,12 @@ class TermModel(Method):
         return solver.solve(log_lam), jnp.int32(Status.OK)
 
     @property
-    def is_linear(self) -> bool:
-        """Whether the curve at a given lam is linear in y."""
-        return True
-
-    @property
     def batch_shape(self) -> Shape:
         return self.basis.batch_shape
+
+    @property
+    def is_levelled(self) -> bool:
+        return constants_are_free(self.axes[0], self.penalty)
 
     @property
     def ready(self) -> Terms:
@@ -83,14 +84,18 @@ class TermModel(Method):
         return max(points, self.basis.size**2 // 4)
 
     def set_up(self) -> Self:
-        return self if self.terms else self._replace(terms=Terms.of(*self._axes(), self.penalty))
+        return (
+            self
+            if self.terms
+            else self._replace(terms=Terms.of(self.axes, self.groups, self.penalty))
+        )
 
     def clean(self, data: Data) -> Sample:
         # x is measured as a query will be, so that both fall on the same side of each knot.
-        axes = as_precision(self._axes()[0], self.precision)
+        axes = as_precision(self.axes, self.precision)
         pairs = zip(axes, data.columns, strict=True)
         offsets = [axis.origin.offsets(x, axis._checked()[1]._cycle) for axis, x in pairs]
-        return clean(data, offsets, levelled=constants_are_free(axes[0], self.penalty))
+        return clean(data, offsets, levelled=self.is_levelled)
 
     def for_irls(self, sample: Sample) -> Self:
         return self._replace(design=self._design(sample))
@@ -98,11 +103,12 @@ class TermModel(Method):
     def pose(self, sample: Sample, smoothness: Smoothness, fault: Array) -> Posed:
         smooths = self.ready.smooths
         has_penalty = jnp.stack([own.has_penalty for own in smooths]) | smoothness.unpenalized()
+        strays = self.fault_at(sample.columns, sample.present)
         status = first_fault(
             (sample.status != 0, sample.status),
             (~jnp.stack([own.in_order for own in smooths]).all(), Status.BAD_KNOTS),
             (~has_penalty.all(), Status.REPEATED_KNOTS),
-            *(strays(*own, sample.present) for own in zip(smooths, sample.columns, strict=True)),
+            (strays != 0, strays),
             (fault != 0, fault),
         )
         log_unit = self.log_unit(sample)
@@ -128,13 +134,12 @@ class TermModel(Method):
         self, solver: TermSolver, posed: Posed, smoothness: Smoothness
     ) -> tuple[TermSolver, Choice]:
         modes, criterion = None, stop_gradient(smoothness.criterion(posed.totals.units))
+        before = smoothness.before(posed.log_unit)
         if self._has_several_lams:
-            previous = stop_gradient(smoothness.previous)
-            start = None if previous is None else previous[0] - stop_gradient(posed.log_unit)
-            choice = newton.choose(criterion, solver.system, start)
+            choice = newton.choose(criterion, solver.system, before and before.log_lam)
         else:
             modes = self.profiler(solver, smoothness.rule)
-            choice = search.choose(modes, criterion, leave_out=criterion.noise is not None)
+            choice = search.choose(modes, criterion, criterion.noise is not None, before)
         choice = smoothness.unless_held(choice, posed.log_unit)
         return solver.at(choice.log_lam, modes), choice
 
@@ -178,6 +183,40 @@ class TermModel(Method):
 
         return outcome, at_observations
 
+    def with_knots(self, knots: Sequence[Array]) -> Self:
+        """They are rounded as a result's are, but stay in float64, where no gradient overflows."""
+
+        def moved(axis: Basis, offsets: Array) -> Basis:
+            origin = jax.tree.map(lambda a: jnp.broadcast_to(a, offsets.shape[:-1]), axis.origin)
+            offsets = nearest_in(widened(offsets), self.precision)
+            return widened(axis._replace(offsets=offsets, origin=origin))
+
+        axes = tuple(map(moved, self.axes, knots, strict=True))
+        return self._replace(basis=self._with_axes(axes), terms=None)
+
+    def locate(self, columns: Sequence[Values], dtype: np.dtype) -> tuple[Points, ...]:
+        pairs = zip(self.axes, columns, strict=True)
+        return tuple(axis._points(x, dtype, "x_val") for axis, x in pairs)
+
+    def offsets(self, columns: Sequence[Points]) -> tuple[Array, ...]:
+        pairs = zip(widened(self.axes), columns, strict=True)
+        return tuple(axis.origin.offsets(x, axis._cycle) for axis, x in pairs)
+
+    def fault_at(self, columns: Sequence[Array], present: Array) -> Array:
+        pairs = zip(self.ready.smooths, columns, strict=True)
+        return first_fault(*(_strays(smooth, x, present) for smooth, x in pairs))
+
+    def values(self, outcome: Outcome, columns: Sequence[Array]) -> Array:
+        return self.ready.lookups().values(outcome.curve.working, columns)
+
+    def log_lam_range(self, posed: Posed) -> Array:
+        """About the balance, at which data and penalty weigh the same on a typical coefficient."""
+        in_term = np.repeat(self.ready.lookups().sizes, self.groups).astype(float)
+        balance = jnp.log(posed.sample.weights.astype(float).sum() / in_term)
+        balance -= self.ready.measures().log_typical
+        smoothest = 2 * self.penalty.order * np.log([axis.size for axis in self.axes])
+        return jnp.stack([balance - 10, balance + smoothest + 6])
+
     def fit_in_stages(self, data: Data, smoothness: Smoothness) -> Fit | None:
         """The last stage does not see the rows, so it is compiled once for any number of them."""
         if smoothness.rule == "loocv" or not self.is_linear:
@@ -192,14 +231,12 @@ class TermModel(Method):
     @property
     def _has_several_lams(self) -> bool:
         """If not, lam is a plain number."""
-        return len(self._axes()[0]) > 1
+        return len(self.axes) > 1
 
     def _design(self, sample: Sample) -> Design:
         if not self._has_several_lams:
             return Spans.of(self.ready.smooths[0].lookup, sample.given.columns[0], sample.present)
-        each = enumerate(widened(sample.given.columns) if self.grid else ())
-        axes = [jnp.moveaxis(x.reshape(self.grid), i, 0).reshape(self.grid[i], -1) for i, x in each]
-        return Scattered.of(self.ready.lookups(), sample.columns, [own[:, 0] for own in axes])
+        return Scattered.of(self.ready.lookups(), sample, self.grid)
 
     def _solver(self, triangle: Triangle, n: Array) -> TermSolver:
         return TermSolver.of(triangle, self.ready, n, self.precision)
@@ -211,7 +248,7 @@ def constants_are_free(basis: Basis | None, penalty: Penalty) -> bool:
     return penalty.order > 0 and not vanishes
 
 
-def strays(smooth: Smooth, x: Array, present: Array) -> tuple[Array | bool, Status]:
+def _strays(smooth: Smooth, x: Array, present: Array) -> tuple[Array | bool, Status]:
     """Whether any x lies where the basis is undefined."""
     if smooth.basis.extrapolate != "nan":
         return False, Status.OK

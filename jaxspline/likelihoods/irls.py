@@ -16,6 +16,7 @@ from jax.lax import stop_gradient
 from jaxspline.data.sample import Sample
 from jaxspline.likelihoods.fixed_point import FixedPoint, Iteration, Tolerance, fixed_point
 from jaxspline.likelihoods.objective import Cases, Iterate, Memory, Objective, Regression
+from jaxspline.selection.choice import Previous
 from jaxspline.selection.outcome import Outcome, Scores
 from jaxspline.selection.smoothness import Smoothness
 from jaxspline.support.arrays import either, nan_unless, stop_gradient_unless
@@ -23,6 +24,8 @@ from jaxspline.support.status import Status, first_fault
 
 # From this step on lam stays as it is, in case it is jumping between two minima.
 LAST_CHOICE = 80
+# Once a step changes log lam and the curve by less than this, no other minimum can take over.
+SETTLED = 0.05
 
 
 class Regressor(Protocol):
@@ -56,7 +59,8 @@ def irls(
     inputs = _Inputs(regressor, objective, smoothness.times(-log_factor), sample, cases, fault)
     lams = smoothness.value.shape
     point, memory = stop_gradient(objective).start(stop_gradient(cases), lams)
-    last, converged, (outcome, weights) = _iterate(inputs, point, memory, jnp.full(lams, jnp.nan))
+    previous = None if smoothness.given else Previous(jnp.full(lams, jnp.nan), *jnp.zeros(3, bool))
+    last, converged, (outcome, weights) = _iterate(inputs, point, memory, previous)
     scores = outcome.scores()._replace(weights=weights)
     scores = objective.scores(cases, last.point, last.memory[0], outcome, scores)
 
@@ -86,22 +90,25 @@ def irls(
 
 
 def _iterate(
-    inputs: _Inputs, point: Iterate, memory: Memory, log_lam: Array | None = None
+    inputs: _Inputs, point: Iterate, memory: Memory, previous: Previous | None = None
 ) -> FixedPoint:
     rounding = float(np.finfo(inputs.sample.precision).eps)
-    start = Iteration(point, (memory, log_lam), jnp.zeros_like(inputs.cases.n))
+    start = Iteration(point, (memory, previous), jnp.zeros_like(inputs.cases.n))
     return fixed_point(_step, Tolerance(rounding, inputs.objective.digits), start, inputs)
 
 
 def _step(now: Iteration, inputs: _Inputs) -> tuple[Iterate, Memory, Array, tuple[Outcome, Array]]:
     regressor, objective, smoothness, sample, cases, fault = inputs
-    point, (memory, log_lam) = now.point, now.memory
+    point, (memory, previous) = now.point, now.memory
     y, weights, noise = objective.working(cases, point, memory)
     weights = jnp.where(cases.present, weights, 0)
-    smoothness = smoothness.in_step(noise, log_lam, now.number >= LAST_CHOICE)
+    smoothness = smoothness.in_step(noise, previous)
     outcome, found = regressor.regress(sample.reweighted(y, weights), smoothness, fault)
     found = found._replace(fitted=jnp.where(cases.present, found.fitted, point.fitted))
     following, own, change = objective.update(cases, point, memory, found)
-    remembered = own, None if log_lam is None else outcome.log_lam
+    if previous and (choice := outcome.choice):
+        still = choice.interior & (abs(outcome.log_lam - previous.log_lam) < SETTLED)
+        settled, stays = still.all() & (change < SETTLED), now.number + 1 >= LAST_CHOICE
+        previous = Previous(outcome.log_lam, jnp.asarray(choice.predictive), settled, stays)
     change = jnp.where(outcome.status == 0, change, jnp.nan)
-    return following, remembered, change, (outcome, weights)
+    return following, (own, previous), change, (outcome, weights)

@@ -35,6 +35,17 @@ class Choice(NamedTuple):
         return stationary(slope_of, *self[:2], (criterion.decided(self.predictive), solver))
 
 
+class Previous(NamedTuple):
+    """The choice of the last IRLS step. Its log lam is NaN before the first."""
+
+    log_lam: Array
+    predictive: Array
+    # Whether the steps have all but stopped moving it, so that the next is to be found beside it.
+    settled: Array
+    # Whether it is to stay as it is.
+    stays: Array
+
+
 def slope_of(log_lam: Array, inputs: tuple[Criterion, Solver]) -> Array:
     """The slope of a criterion for one curve."""
     criterion, solver = inputs

@@ -194,7 +194,7 @@ def _objective(summary: Summary, sizes: Sizes) -> Array:
 
 
 def _loocv(solver: Solver, log_lam: Array) -> Array:
-    return solver.sizes.n * jnp.log(solver.leave_one_out(log_lam) + solver.sizes.rounding)
+    return solver.sizes.n * jnp.log(solver.leave_one_out(log_lam).sum() + solver.sizes.rounding)
 
 
 def _df_margins(summary: Summary, sizes: Sizes, target: Array) -> list[Array]:

@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxspline.data.sample import Totals
 from jaxspline.selection import criteria
+from jaxspline.selection.choice import Choice
 from jaxspline.selection.widening import Widening
 from jaxspline.solvers.summary import Sizes, Summary
 from jaxspline.support.arrays import nan_unless, safe_divide, safe_sqrt
@@ -39,6 +40,8 @@ class Outcome(NamedTuple):
     log_lam: Array
     status: Array
     widening: Widening | None = None
+    # How the search for lam ended, if there was one.
+    choice: Choice | None = None
 
     def scores(self) -> Scores:
         """Those of least squares. A curve that interpolates has no sigma and no GCV score."""

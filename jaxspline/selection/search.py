@@ -8,86 +8,126 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspline.selection.choice import Choice, slope_of
+from jaxspline.selection.choice import Choice, Previous, slope_of
 from jaxspline.selection.criteria import CLEAR_GAIN, Criterion
 from jaxspline.solvers.summary import Profiler
 from jaxspline.support.arrays import epsilon, only_if, safe_divide
 from jaxspline.support.devices import varying_like
 
 MAX_STEPS = 50
+# A rougher curve must owe its gain to at least this many points. With long tails, two or three that
+# happen to agree would otherwise pass for detail.
+FEWEST_GAINERS = 4
 # How far past the grid, in log lam, a df may be looked for.
 DF_REACH = 30.0
 # The slopes of these criteria are unit-free, and rise about this fast.
 SLOPES = {"default": 0.5, "reml": 0.4, "gcv": 0.8}
 
 
-def choose(profiler: Profiler, criterion: Criterion, leave_out: bool) -> Choice:
+class Bracket(NamedTuple):
+    """Where to look for a root of the criterion's slope."""
+
+    start: Array
+    # The rate at which the slope is expected to rise there.
+    curvature: Array
+    lo: Array
+    hi: Array
+    # The longest step.
+    stride: Array
+    # What the default has decided: see `Criterion`.
+    predictive: Array
+
+
+def choose(
+    profiler: Profiler, criterion: Criterion, leave_out: bool, before: Previous | None
+) -> Choice:
     """The best log lam. The arguments must be constants to derivatives.
 
     Args:
         leave_out: whether the default may ask the profiler for leave-one-out errors.
+        before: the choice of the last IRLS step. Once that has settled, the grid is not needed.
     """
-    sizes, profile = profiler.sizes, profiler.on_grid()
-    scores = criterion.scores_on_grid(profiler, profile)
+    sizes = profiler.sizes
 
     def slope(log_lam: Array, criterion: Criterion) -> Array:
         return slope_of(log_lam, (criterion, profiler))
 
     def confirms(smooth: Array, rough: Array) -> Array:
         """GCV takes all leverages as equal, which misleads it where the noise is uneven."""
-        errors = lax.map(profiler.leave_one_out, jnp.stack([smooth, rough])) + sizes.rounding
-        return sizes.n * jnp.log(errors[0] / errors[1]) > CLEAR_GAIN
+        errors = lax.map(profiler.leave_one_out, jnp.stack([smooth, rough]))
+        totals, gains = errors.sum(axis=1) + sizes.rounding, errors[0] - errors[1]
+        clear = sizes.n * jnp.log(totals[0] / totals[1]) > CLEAR_GAIN
+        return clear & (gains.sum() ** 2 > FEWEST_GAINERS * (gains**2).sum())
 
-    check = confirms if leave_out else None
-    choice = minimise(criterion, profile.log_lam, scores, slope, profiler.tolerance, check)
+    def from_grid() -> tuple[Bracket, Array]:
+        """Also whether the data lie on a line."""
+        profile = profiler.on_grid()
+        scores = criterion.scores_on_grid(profiler, profile)
+        found = bracket_on_grid(criterion, profile.log_lam, scores, confirms if leave_out else None)
+        return found, profile.summary.rss[-1] <= sizes.rounding
+
+    if before is None:
+        bracket, on_line = from_grid()
+    else:
+        # A little aside, since two slopes at one place would differ by rounding error alone.
+        numbers = jnp.array([SLOPES.get(criterion.name, 1), -jnp.inf, jnp.inf, 1])
+        near = Bracket(before.log_lam + 0.01, *numbers, before.predictive)  # type: ignore[call-arg]
+        bracket, on_line = only_if(~before.settled, from_grid, (near, jnp.asarray(False)))
+
+    choice = minimise(criterion, bracket, slope, profiler.tolerance)
     log_lam, line = choice.log_lam, sizes.rank <= sizes.null_dimension
     if criterion.name == "df":
         line |= criterion.target <= sizes.null_dimension
         log_lam = jnp.where(criterion.target >= sizes.rank, -jnp.inf, log_lam)
     else:
-        line |= sizes.n <= sizes.null_dimension + 1  # every lam then has the same score
-        line |= profile.summary.rss[-1] <= sizes.rounding  # the data lie on one
+        line |= on_line | (sizes.n <= sizes.null_dimension + 1)  # every lam then has one score
     log_lam = jnp.where(line, jnp.inf, log_lam)
     return choice._replace(log_lam=log_lam, interior=choice.interior & jnp.isfinite(log_lam))
 
 
-def minimise(
+def bracket_on_grid(
     criterion: Criterion,
     grid: Array,
     scores: Array,
-    slope: Callable[[Array, Criterion], Array],
-    tolerance: float,
     confirms: Callable[[Array, Array], Array] | None = None,
-) -> Choice:
-    """The best log lam, which is inf past the grid's end.
+) -> Bracket:
+    """About the best of these scores.
 
     Args:
         confirms: a second opinion on whether the second log lam predicts better than the first.
     """
-    reach = DF_REACH if criterion.name == "df" else 0.0
-    lo, hi = grid[0] - reach, grid[-1] + reach
+    predictive = jnp.asarray(False)
     if criterion.name == "default":
         (of_reml, of_gcv), predictive, clearest = _arbitrate(grid, scores)
         if confirms:
             predictive = only_if(predictive, partial(confirms, of_reml, clearest), predictive)
         follows_gcv = predictive | (not criterion.is_laplace and of_gcv > of_reml)
         start = jnp.where(follows_gcv, of_gcv, of_reml)
-        criterion = criterion.decided(predictive)
     else:
         start, curvature = _deepest_dip(grid, scores)
     if criterion.name in SLOPES:
         curvature = jnp.full_like(start, SLOPES[criterion.name])
+    reach, stride = DF_REACH if criterion.name == "df" else 0.0, jnp.maximum(grid[1] - grid[0], 1)
+    return Bracket(start, curvature, grid[0] - reach, grid[-1] + reach, stride, predictive)
+
+
+def minimise(
+    criterion: Criterion,
+    bracket: Bracket,
+    slope: Callable[[Array, Criterion], Array],
+    tolerance: float,
+) -> Choice:
+    """The best log lam, which is inf past the bracket's end."""
 
     def usable_slope(log_lam: Array) -> Array:
-        value = slope(log_lam, criterion)
+        value = slope(log_lam, criterion.decided(bracket.predictive))
         # Only a fit too close to interpolation has no score, so the way out is up.
         return jnp.where(jnp.isfinite(value), value, -1)
 
-    stride = jnp.maximum(grid[1] - grid[0], 1)
-    log_lam = _find_root(usable_slope, start, curvature, (lo, hi), stride, tolerance)
-    flat, interior = log_lam >= hi, (log_lam > lo) & (log_lam < hi)
+    log_lam = _find_root(usable_slope, bracket, tolerance)
+    flat, interior = log_lam >= bracket.hi, (log_lam > bracket.lo) & (log_lam < bracket.hi)
     return Choice(
-        jnp.where(flat, jnp.inf, log_lam), interior, jnp.asarray(True), criterion.predictive
+        jnp.where(flat, jnp.inf, log_lam), interior, jnp.asarray(True), bracket.predictive
     )
 
 
@@ -140,19 +180,14 @@ class _Hunt(NamedTuple):
     steps_left: Array
 
 
-def _find_root(
-    function: Callable[[Array], Array],
-    start: Array,
-    curvature: Array,
-    limits: tuple[Array, Array],
-    stride: Array,
-    tolerance: float,
-) -> Array:
+def _find_root(function: Callable[[Array], Array], bracket: Bracket, tolerance: float) -> Array:
     """Where a function rises through zero, or the limit at which it has not yet done so.
 
     Inverse quadratic interpolation, with bisection when that leaves the bracket. Its error is
     about the product of the last three steps.
     """
+
+    start, curvature, lo, hi, stride, _ = bracket
 
     def improve(hunt: _Hunt) -> _Hunt:
         point, value = hunt.point, function(hunt.point)
@@ -169,7 +204,7 @@ def _find_root(
         reach = jnp.where(taken > 0, jnp.maximum(2 * abs(last_step), stride / 4), stride)
         step = jnp.clip(step, -reach, reach)
         inside = (below <= point + step) & (point + step <= above)
-        target = jnp.clip(jnp.where(inside, point + step, (below + above) / 2), *limits)
+        target = jnp.clip(jnp.where(inside, point + step, (below + above) / 2), lo, hi)
         gain = jnp.minimum(abs(last_step), 1)
         gain *= jnp.where(curved, jnp.minimum(abs(point - hunt.earlier), 1), 1)
         error = abs(target - point) * jnp.where((taken > 0) & inside, gain, 1)

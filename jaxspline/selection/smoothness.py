@@ -7,7 +7,7 @@ from jax.lax import stop_gradient
 
 from jaxspline.data.arrays import ArrayLike, Host, cast, read, unrounded
 from jaxspline.data.sample import Units
-from jaxspline.selection.choice import Choice
+from jaxspline.selection.choice import Choice, Previous
 from jaxspline.selection.criteria import CRITERIA, Criterion, Noise
 from jaxspline.solvers.summary import Sizes
 from jaxspline.support.batching import Shape
@@ -24,8 +24,8 @@ class Smoothness(Pytree):
     value: EitherArray
     # Whether one lam is to be chosen for the whole batch.
     joint: bool = static(default=False)
-    # In an IRLS step: the last step's log lam, and whether it is to stay.
-    previous: tuple[Array, Array] | None = None
+    # In an IRLS step: the last step's choice, and what is known of the noise.
+    previous: Previous | None = None
     noise: Noise | None = None
     # Whether the user left lam to the default, whose bands also allow for short data.
     guarded: bool = static(default=False)
@@ -55,6 +55,16 @@ class Smoothness(Pytree):
             return Smoothness("lam", cast(values, dtype))
         with np.errstate(divide="ignore", invalid="ignore"):  # lam itself may overflow float32
             return Smoothness("log_lam", np.asarray(np.log(values.minus())))
+
+    @staticmethod
+    def of_logs(log_lam: Array) -> Smoothness:
+        """From given log lams, which are on a last axis even if there is only one."""
+        several = log_lam.shape[-1] > 1
+        return Smoothness("log_lam", log_lam if several else log_lam[..., 0], several=several)
+
+    def logs(self) -> Array:
+        """The inverse of `of_logs`."""
+        return self.given_log_lam() if self.several else self.given_log_lam()[..., None]
 
     @property
     def shape(self) -> Shape:
@@ -88,9 +98,9 @@ class Smoothness(Pytree):
             return self
         return Smoothness("log_lam", self.given_log_lam() + log_factor)
 
-    def in_step(self, noise: Noise | None, log_lam: Array, stays: Array) -> Smoothness:
+    def in_step(self, noise: Noise | None, previous: Previous | None) -> Smoothness:
         """For an IRLS step, whose working data may have a known noise."""
-        return self if self.given else self._replace(noise=noise, previous=(log_lam, stays))
+        return self if self.given else self._replace(noise=noise, previous=previous)
 
     def criterion(self, units: Units | None = None) -> Criterion:
         """The rule that is to choose lam, in the units of a solver if it knows the noise."""
@@ -99,11 +109,16 @@ class Smoothness(Pytree):
             noise = noise._replace(least=noise.least / units.weight_scale / units.y_scale**2)
         return Criterion(self.rule, jnp.where(jnp.isfinite(self.value), self.value, 0), noise)
 
+    def before(self, log_unit: Array) -> Previous | None:
+        """The last IRLS step's choice, in the solver's units and as a constant."""
+        own = self.previous
+        return own and stop_gradient(own._replace(log_lam=own.log_lam - log_unit))
+
     def unless_held(self, choice: Choice, log_unit: Array) -> Choice:
         """The choice of a search, or the last IRLS step's if lam is to stay."""
-        if self.previous is None:
+        if not (before := self.before(log_unit)):
             return choice
-        held, stays = stop_gradient(self.previous[0] - log_unit), self.previous[1]
+        held, stays = before.log_lam, before.stays
         near = abs(held - choice.log_lam) < 0.05  # then it was merely slow, and moves as it would
         log_lam = jnp.where(stays, held, choice.log_lam)
         return choice._replace(log_lam=log_lam, interior=choice.interior & (near | ~stays))

@@ -68,7 +68,7 @@ class Solver(Protocol):
     def summary_and_rates(self, log_lam: Array) -> tuple[Summary, Rates]: ...
 
     def leave_one_out(self, log_lam: Array) -> Array:
-        """The weighted sum of squared errors in predicting each observation from the others."""
+        """The weighted squared error in predicting each observation from the others."""
 
 
 class Profile(NamedTuple):

@@ -171,4 +171,4 @@ def _errors_if_left_out(rows: Rows, coef: Array, covariance_root: Array) -> tupl
 def _leave_one_out(rows: Rows, coef: Array, covariance_root: Array) -> Array:
     """With a leverage within rounding of one, an error is noise: that rules this lam out."""
     errors, sound = _errors_if_left_out(rows, coef, covariance_root)
-    return jnp.where(sound, rows.response.scaled()[1] * errors**2, jnp.inf).sum()
+    return jnp.where(sound, rows.response.scaled()[1] * errors**2, jnp.inf)

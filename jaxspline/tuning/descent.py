@@ -25,7 +25,6 @@ from jaxspline.support.devices import varying_like
 from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.types import PyTree
 from jaxspline.tuning.lbfgs import Search
-from jaxspline.tuning.models import Knots
 from jaxspline.tuning.task import Scored
 
 # A class reads its annotations, which without this alias would import optax at once.
@@ -36,6 +35,10 @@ LAM_STRIDE = 3.0
 # A gain is not worth a step if it is this share of chance, or of the loss where there is no prior.
 # Ten times less gave the same errors in benchmarks/tuning, in more steps.
 OF_CHANCE, OF_LOSS = 0.03, 1e-9
+
+
+# The offsets of each column's knots. The smoothing spline has none to learn.
+Knots = tuple[Array, ...]
 
 
 class Point(NamedTuple):

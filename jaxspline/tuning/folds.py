@@ -16,6 +16,7 @@ from jaxspline.data.observations import Observations
 from jaxspline.data.origin import Origin, Points
 from jaxspline.data.rows import row_faults, usable_rows
 from jaxspline.data.sample import Data, Sample
+from jaxspline.fitters.method import Method
 from jaxspline.likelihoods.objective import Cases
 from jaxspline.polynomial.spans import find_piece
 from jaxspline.support.arrays import only_if, out_of_reach, take
@@ -26,7 +27,6 @@ from jaxspline.support.pytree import Pytree, static
 from jaxspline.support.sorting import device_order, host_order, stable_order
 from jaxspline.support.status import Status, first_fault
 from jaxspline.support.types import Numbers, PyTree
-from jaxspline.tuning.models import Model, axes_of, offsets_of
 
 # The most fits that one held-out loss may take.
 MAX_FOLDS = 1000
@@ -81,7 +81,7 @@ class Validation(Pytree):
         """Its arrays, with their batch shapes."""
         raise NotImplementedError
 
-    def hold_out(self, sample: Sample, model: Model, *own: PyTree) -> HeldOut:
+    def hold_out(self, sample: Sample, model: Method, *own: PyTree) -> HeldOut:
         """For one curve, given its share of the `arguments`."""
         raise NotImplementedError
 
@@ -100,7 +100,7 @@ class Dealt(Validation):
             (self.shuffle, ()),
         ]
 
-    def hold_out(self, sample: Sample, model: Model, *own: PyTree) -> HeldOut:
+    def hold_out(self, sample: Sample, model: Method, *own: PyTree) -> HeldOut:
         (order, shuffle), present = own, sample.present
         order = device_order(sample.columns[0], present) if order is None else order
         turns = order if shuffle is None else shuffle
@@ -123,7 +123,7 @@ class Labelled(Validation):
     def arguments(self) -> list[Argument]:
         return [(self.fold, self.fold.shape[:-1])]
 
-    def hold_out(self, sample: Sample, model: Model, *own: PyTree) -> HeldOut:
+    def hold_out(self, sample: Sample, model: Method, *own: PyTree) -> HeldOut:
         return _in_folds(sample, model, own[0], sample.present & (own[0] < self.count), None)
 
 
@@ -140,9 +140,9 @@ class ValidationSet(Validation):
             *((own, () if own is None else own.shape[:-1]) for own in (self.y, self.weights)),
         ]
 
-    def hold_out(self, sample: Sample, model: Model, *own: PyTree) -> HeldOut:
+    def hold_out(self, sample: Sample, model: Method, *own: PyTree) -> HeldOut:
         points, y, weights = widened(own)
-        columns, y = offsets_of(model, points), sample.units.origin.offsets(y)
+        columns, y = model.offsets(points), sample.units.origin.offsets(y)
         usable = usable_rows(columns, y, weights)
         fault = row_faults(columns, y, weights, usable).max()
         pairs = zip(columns, sample.ranges, strict=True)
@@ -156,14 +156,14 @@ class ValidationSet(Validation):
 
 
 def _in_folds(
-    sample: Sample, model: Model, fold: Array, held: Array, order: Array | None
+    sample: Sample, model: Method, fold: Array, held: Array, order: Array | None
 ) -> HeldOut:
     """Score those of the rows that are held out which the other folds can say something of.
 
     Args:
         order: of the first column, if it is known.
     """
-    axes, present = axes_of(model), sample.present
+    axes, present = model.axes, sample.present
     scored, far = held & ~_in_one_fold(0 * fold, 1, fold, present), jnp.zeros_like(held)
     for place, x in enumerate(sample.columns):
         if axes and axes[place]._only_at_knots:

@@ -9,7 +9,8 @@ from jax import Array
 from jaxspline.data.origin import Origin
 from jaxspline.fitters.batches import fit_curves
 from jaxspline.fitters.fit import Fit
-from jaxspline.fitters.term_model import constants_are_free
+from jaxspline.fitters.method import Method
+from jaxspline.selection.smoothness import Smoothness
 from jaxspline.support import dense
 from jaxspline.support.arrays import nan_unless, stop_gradient_unless
 from jaxspline.support.batching import mean_over_curves
@@ -18,7 +19,6 @@ from jaxspline.support.devices import gathered
 from jaxspline.support.status import Status, first_fault
 from jaxspline.tuning.descent import Descent, Landscape, Point
 from jaxspline.tuning.folds import ValidationSet
-from jaxspline.tuning.models import Model, at_log_lam, axes_of, with_knots
 from jaxspline.tuning.predictions import is_linear
 from jaxspline.tuning.task import Problem, Scored, Task
 
@@ -29,7 +29,10 @@ def of_curve(problem: Problem, descent: Descent) -> Landscape:
     fixed = None if moves_knots or descent.downstream else problem.predictor(problem.model)
 
     def landscape(point: Point) -> Scored:
-        model, smoothness = model_at(problem.model, descent, point), at_log_lam(point.log_lam)
+        model, smoothness = (
+            model_at(problem.model, descent, point),
+            Smoothness.of_logs(point.log_lam),
+        )
         if descent.downstream:
             fit = model.fit(problem.sample, smoothness, problem.objective)
             return _by_objective(problem.task, descent.downstream, fit)
@@ -54,7 +57,7 @@ def of_batch(task: Task, descent: Descent, sound: Array | None) -> Landscape:
         return scored, counts
 
     def landscape(point: Point) -> Scored:
-        model, smoothness = model_at(task.model, descent, point), at_log_lam(point.log_lam)
+        model, smoothness = model_at(task.model, descent, point), Smoothness.of_logs(point.log_lam)
         if descent.downstream:
             fit = fit_curves(model, task.data, smoothness, task.objective)
             return _by_objective(task, descent.downstream, fit)
@@ -72,8 +75,8 @@ def can_fail(task: Task) -> bool:
     return bool(task.score) or not is_linear(task.model, task.objective)
 
 
-def model_at(model: Model, descent: Descent, point: Point) -> Model:
-    return with_knots(model, point.knots) if any(descent.learns_knots) else model
+def model_at(model: Method, descent: Descent, point: Point) -> Method:
+    return model.with_knots(point.knots) if any(descent.learns_knots) else model
 
 
 def _by_objective(task: Task, objective: Callable[[Fit], Array], fit: Fit) -> Scored:
@@ -102,8 +105,7 @@ def condensed(task: Task, descent: Descent) -> Task:
         or isinstance(validation, ValidationSet)
     ):
         return task
-    axes = axes_of(task.model)
-    y = _triangle(data.y, not axes or constants_are_free(axes[0], task.model.penalty))  # type: ignore[union-attr]
+    y = _triangle(data.y, task.model.is_levelled)
     level = Origin.zero(y.shape[:-1], data.level.high.dtype)
     return task._replace(data=data._replace(y=y, level=level))
 

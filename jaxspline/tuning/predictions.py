@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxspline.data.sample import Sample
+from jaxspline.fitters.method import Method
 from jaxspline.fitters.on_basis import OnBasis
-from jaxspline.fitters.smoothing import Smoothing
 from jaxspline.likelihoods.irls import irls
 from jaxspline.likelihoods.objective import Objective
 from jaxspline.polynomial.powers import horner_by_piece
@@ -22,7 +22,6 @@ from jaxspline.solvers.terms import Rows, TermSolver, motion_of
 from jaxspline.solvers.triangle import Moments, Triangle
 from jaxspline.support.status import Status, first_fault
 from jaxspline.tuning.folds import HeldOut, Validation
-from jaxspline.tuning.models import Model
 
 # From a given lam to the predictions, measured from y's origin, and the status of their fits.
 # Whatever does not depend on lam has been done already.
@@ -31,13 +30,13 @@ Predictor = Callable[[Smoothness], tuple[Array, Array]]
 ABREAST = 10
 
 
-def is_linear(model: Model, objective: Objective | None) -> bool:
+def is_linear(model: Method, objective: Objective | None) -> bool:
     """Whether the fit at a given lam is linear in y."""
-    return objective is None and (isinstance(model, Smoothing) or model.is_linear)
+    return objective is None and model.is_linear
 
 
 def predictor(
-    model: Model,
+    model: Method,
     objective: Objective | None,
     sample: Sample,
     held_out: HeldOut,
@@ -53,7 +52,7 @@ def predictor(
 
 
 def _by_refitting(
-    model: Model,
+    model: Method,
     objective: Objective | None,
     sample: Sample,
     held_out: HeldOut,
@@ -64,14 +63,9 @@ def _by_refitting(
         if objective:
             outcome = irls(model.for_irls(rows), objective, rows, smoothness)[0]
         else:
-            ready = model._replace(iterating=True) if isinstance(model, Smoothing) else model
-            outcome = ready.solve(rows, smoothness, first_fault())[0]
-        curve = outcome.curve
-        if isinstance(model, Smoothing):
-            values = curve._at(held_out.columns[0], 0)
-        else:
-            values = model.ready.lookups().values(curve.working, held_out.columns)
-        return values + curve.level.above(sample.units.origin), outcome.status
+            outcome = model.solve(rows, smoothness, first_fault())[0]
+        level = outcome.curve.level.above(sample.units.origin)
+        return model.values(outcome, held_out.columns) + level, outcome.status
 
     def without(fold: Array) -> tuple[Array, Array]:
         held = held_out.fold == fold
@@ -97,16 +91,13 @@ def _by_refitting(
     return values, statuses.max()
 
 
-def _without_each_point(model: Model, sample: Sample) -> Predictor:
+def _without_each_point(model: Method, sample: Sample) -> Predictor:
     """Leave-one-out errors follow from the fit to all points (Allen 1974)."""
     posed = model.pose(sample, Smoothness("default", jnp.zeros(())), first_fault())
     solver = model.solver(posed.sample)
 
     def predict(smoothness: Smoothness) -> tuple[Array, Array]:
-        values = solver.left_out(smoothness.given_to_solver(posed.log_unit))
-        if isinstance(model, Smoothing):
-            assert model.order is not None
-            values = jnp.zeros_like(values).at[model.order].set(values, unique_indices=True)
+        values = model.left_out(solver, smoothness.given_to_solver(posed.log_unit))
         return sample.units.centre + sample.units.y_scale * values, first_fault()
 
     return predict

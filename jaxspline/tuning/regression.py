@@ -19,7 +19,6 @@ from jaxspline.support.checks import whole_number
 from jaxspline.support.compiling import compiled, sends_constants
 from jaxspline.support.float64 import as_precision, in_float64
 from jaxspline.terms.default_basis import Placement, bsplines_on, place_knots
-from jaxspline.tuning.models import with_knots
 from jaxspline.tuning.task import Problem, Task
 
 
@@ -100,13 +99,13 @@ def regression_spline(
 def _choose_count(task: Task, candidates: Array) -> Fit:
     def one(problem: Problem, candidates: Array) -> Fit:
         def score(knots: Array) -> Array:
-            return problem._replace(model=with_knots(problem.model, (knots,))).at_given_lam().loss
+            return problem._replace(model=problem.model.with_knots((knots,))).at_given_lam().loss
 
         scores = lax.map(score, candidates)
         # Among scores that differ by rounding alone, the fewest knots win.
         rounding = (16 * noise_floor(task.data.precision) * problem.sample.units.y_scale) ** 2
         best = jnp.where(jnp.isnan(scores), jnp.inf, jnp.maximum(scores, rounding)).argmin()
-        model = with_knots(problem.model, (candidates[best],))
+        model = problem.model.with_knots((candidates[best],))
         fit = model.least_squares(problem.sample, problem.smoothness, problem.status)
         selection = Selection(scores, best.astype(scores.dtype))
         return fit._replace(selection=as_precision(selection, task.data.precision))

@@ -18,29 +18,23 @@ from jaxspline.bases.knots import spread
 from jaxspline.bases.lookups import Lookups, by_term
 from jaxspline.data.sample import Sample
 from jaxspline.fitters.fit import Fit
+from jaxspline.fitters.method import Method
 from jaxspline.fitters.residuals import working_residuals
 from jaxspline.knots.data import Ground, extent
 from jaxspline.knots.removal import thinned_knots
 from jaxspline.knots.search import MAX_DEGREE, MAX_KNOTS
 from jaxspline.likelihoods.family import Family
 from jaxspline.likelihoods.objective import Cases
+from jaxspline.selection.smoothness import Smoothness
+from jaxspline.solvers.cells import Scattered
 from jaxspline.support.batching import Shape, map_alike, mean_over_curves
 from jaxspline.support.compiling import FEW_NUMBERS, compiled
 from jaxspline.support.devices import gathered
 from jaxspline.support.float64 import widened
 from jaxspline.support.indexing import select
 from jaxspline.support.types import PyTree
-from jaxspline.tuning.descent import Descent, Point, Start
+from jaxspline.tuning.descent import Descent, Knots, Point, Start
 from jaxspline.tuning.landscapes import can_fail
-from jaxspline.tuning.models import (
-    Knots,
-    Model,
-    at_log_lam,
-    axes_of,
-    knots_of,
-    lams_of,
-    log_lam_range,
-)
 from jaxspline.tuning.task import Problem, Task
 
 # The values of lam that are tried where nothing says where to start, and on searched knots.
@@ -75,15 +69,14 @@ class _Term(NamedTuple):
     residuals: Array
 
 
-def searchable(model: Model, descent: Descent) -> list[int]:
+def searchable(model: Method, descent: Descent) -> list[int]:
     """The columns whose knots are learned and can be searched for: those that are whole terms."""
     if not any(descent.learns_knots):
         return []
-    axes, groups = model._axes()  # type: ignore[union-attr]
-    alone = np.repeat(groups, groups) == 1
+    alone = np.repeat(model.groups, model.groups) == 1
     return [
         place
-        for place, axis in enumerate(axes)
+        for place, axis in enumerate(model.axes)
         if alone[place] and descent.learns_knots[place]
         if 1 <= axis.degree <= MAX_DEGREE and 1 <= axis.offsets.shape[-1] - 2 <= MAX_KNOTS
     ]
@@ -106,7 +99,9 @@ def starts(task: Task, descent: Descent, pilot: Fit | None) -> tuple[Start, Arra
         terms = _terms(problem, pilot, places) if pilot and places else []
         status = problem.status
         if checks:
-            status = problem._replace(smoothness=at_log_lam(lams.first)).at_given_lam().status
+            status = (
+                problem._replace(smoothness=Smoothness.of_logs(lams.first)).at_given_lam().status
+            )
         if descent.shared_knots:
             return status, lams, terms
         found = _search(problem.model, places, jax.tree.map(lambda own: own[None], terms))
@@ -130,6 +125,10 @@ def starts(task: Task, descent: Descent, pilot: Fit | None) -> tuple[Start, Arra
     return both, status == 0 if checks else None
 
 
+def knots_of(model: Method) -> Knots:
+    return widened(tuple(axis.offsets for axis in model.axes))
+
+
 def has_own_lam(task: Task, descent: Descent) -> bool:
     """Whether lam is the one that was given or that the fitters choose, and not a grid's best."""
     if task.smoothness.rule != "default" or not descent.learns_lam:
@@ -144,9 +143,11 @@ def _lams(problem: Problem, descent: Descent, pilot: Fit | None) -> _Lams:
         objective, cases = problem.objective.prepare(sample, Cases.of(sample))
         weights = objective.working(cases, *objective.start(cases, ())).weights
         sample = sample.reweighted(cases.y, jnp.where(cases.present, weights, 0))
-    lowest, highest = jnp.nan_to_num(log_lam_range(problem.model, sample), posinf=0, neginf=0)
+    posed = problem.model.pose(sample, smoothness, problem.status)
+    ends = problem.model.log_lam_range(posed) + posed.log_unit.reshape(1, -1)
+    lowest, highest = jnp.nan_to_num(ends, posinf=0, neginf=0)
 
-    log_lam = lams_of(smoothness) if smoothness.given else (lowest + highest) / 2
+    log_lam = smoothness.logs() if smoothness.given else (lowest + highest) / 2
     if pilot and not smoothness.given and has_own_lam(problem.task, descent):
         log_lam = pilot.log_lam.astype(float).reshape(-1)
     if descent.learns_lam:  # at 0 and inf there is no slope to follow
@@ -163,16 +164,17 @@ def _some_curves(batch: Shape) -> tuple[np.ndarray, ...]:
 def _terms(problem: Problem, pilot: Fit, places: list[int]) -> list[_Term]:
     """Partial residuals (Hastie and Tibshirani 1990, chapter 4) of the pilot's working data."""
     pilot, sample = widened(pilot), problem.sample
-    lookups = problem.model.ready.lookups()  # type: ignore[union-attr]
+    lookups = problem.model.ready.lookups()  # type: ignore[attr-defined]
     family = problem.objective if isinstance(problem.objective, Family) else None
-    fitted, residuals, weights = working_residuals(pilot, sample, lookups, family)
+    fitted, residuals, weights = working_residuals(
+        pilot, sample, Scattered(lookups, sample.columns), family
+    )
     if problem.objective and not family:
         # A loss would take a feature that the pilot has missed for outliers, and hide it.
         reach = extent(fitted, weights > 0) + 3 * jnp.nan_to_num(pilot.sigma)
         residuals = jnp.clip(residuals, -reach, reach)
-    sizes = [math.prod(axis.size for axis in own) for own in by_term(lookups.groups, lookups.axes)]
-    coef = by_term(sizes, jnp.nan_to_num(pilot.spline.working))
-    term_of = np.repeat(np.arange(len(sizes)), lookups.groups)
+    coef = by_term(lookups.sizes, jnp.nan_to_num(pilot.spline.working))
+    term_of = np.repeat(np.arange(len(coef)), lookups.groups)
 
     def term(place: int) -> _Term:
         x = sample.columns[place]
@@ -183,7 +185,7 @@ def _terms(problem: Problem, pilot: Fit, places: list[int]) -> list[_Term]:
     return list(map(term, places))
 
 
-def _search(model: Model, places: list[int], terms: list[_Term]) -> _Found:
+def _search(model: Method, places: list[int], terms: list[_Term]) -> _Found:
     """For each place, the least-squares knots of some curves, and their gain for each knot.
 
     Knots that are not worth a try are the given ones, with no gain.
@@ -202,7 +204,7 @@ def _search(model: Model, places: list[int], terms: list[_Term]) -> _Found:
         worthwhile = (gain > TO_TRY * (count + 2)) & (jnp.diff(given) > 0).all()
         return jnp.where(worthwhile, found, given), jnp.where(worthwhile, gain / count, 0)
 
-    axes, knots = axes_of(model), knots_of(model)
+    axes, knots = model.axes, knots_of(model)
     items = [(term, axes[place], knots[place]) for term, place in zip(terms, places, strict=True)]
     return dict(zip(places, map_alike(search, items), strict=True))
 

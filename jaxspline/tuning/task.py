@@ -20,11 +20,11 @@ from jaxspline.data.sample import Data, Sample
 from jaxspline.data.tables import match_table, split_table
 from jaxspline.fitters.additive import model_of_terms, observe_terms, read_lams
 from jaxspline.fitters.batches import map_curves
+from jaxspline.fitters.method import Method
 from jaxspline.fitters.on_basis import OnBasis, data_for, read_penalty
 from jaxspline.fitters.options import read_objective
 from jaxspline.fitters.penalized import read_shape
 from jaxspline.fitters.smoothing import Smoothing
-from jaxspline.fitters.term_model import strays
 from jaxspline.likelihoods.exposure import per_exposure
 from jaxspline.likelihoods.losses import Tilted
 from jaxspline.likelihoods.objective import Cases, Objective
@@ -46,7 +46,6 @@ from jaxspline.tuning.folds import (
     ValidationSet,
     read_validation,
 )
-from jaxspline.tuning.models import Model, axes_of
 from jaxspline.tuning.predictions import Predictor, is_linear, predictor
 
 # From predictions and observations to one value for each.
@@ -58,7 +57,7 @@ Bases = Basis | TensorBasis | Sequence[Any] | None
 class Task(Pytree):
     """A model, its data and what is held out, checked and ready for compiled code."""
 
-    model: Model
+    model: Method
     data: Data
     smoothness: Smoothness
     objective: Objective | None
@@ -73,7 +72,7 @@ class Task(Pytree):
     @classmethod
     def of(
         cls,
-        model: Model,
+        model: Method,
         observations: Observations,
         data: Data,
         smoothness: Smoothness,
@@ -132,7 +131,7 @@ class Task(Pytree):
             calls_user: whether the function calls one of the user's, besides any score.
         """
 
-        def one(sample: Sample, model: Model, smoothness: Smoothness, *rest: PyTree) -> Result:
+        def one(sample: Sample, model: Method, smoothness: Smoothness, *rest: PyTree) -> Result:
             objective, *rest = rest  # type: ignore[assignment]
             extra, own = rest[: len(arguments)], rest[len(arguments) :]
             return function(Problem.of(self, sample, model, smoothness, objective, own), *extra)
@@ -208,7 +207,7 @@ def read_task(
     if may_pad and key is None and score is None and not isinstance(validation, Folds | str):
         observations = padded(observations, lam, bases, validation)
 
-    model: Model
+    model: Method
     if terms:
         measure = Penalty.checked(penalty, order, None)
         spans = terms.default_spans()
@@ -226,13 +225,13 @@ def read_task(
 
 
 def _read_set(
-    model: Model,
+    model: Method,
     exposure: Callable[[Observations], Observations],
     x: ArrayLike,
     y: ArrayLike,
     weights: ArrayLike | None,
 ) -> tuple[Observations, tuple[Points, ...]]:
-    axes, basis = axes_of(model), getattr(model, "basis", None)
+    axes, basis = model.axes, getattr(model, "basis", None)
     if isinstance(basis, AdditiveBasis):
         table = match_table(x, basis.names, len(axes))
         pairs = zip(axes, table.columns, strict=True)
@@ -241,10 +240,7 @@ def _read_set(
     else:
         held_out = Observations.read(x, y, weights, "_val")
     dtype = held_out.precision(np.zeros(0, model.precision))
-    if isinstance(model, Smoothing):
-        return exposure(held_out), (model.origin.locate(held_out.x, dtype, "x_val"),)
-    pairs = zip(axes, held_out.columns, strict=True)
-    return exposure(held_out), tuple(axis._points(own, dtype, "x_val") for axis, own in pairs)
+    return exposure(held_out), model.locate(held_out.columns, dtype)
 
 
 class Scored(NamedTuple):
@@ -260,7 +256,7 @@ class Scored(NamedTuple):
 class Problem(NamedTuple):
     """One curve's task, safe to compute with even if the status is not OK."""
 
-    model: Model
+    model: Method
     smoothness: Smoothness
     objective: Objective | None
     sample: Sample
@@ -275,18 +271,15 @@ class Problem(NamedTuple):
     def of(
         task: Task,
         sample: Sample,
-        model: Model,
+        model: Method,
         smoothness: Smoothness,
         objective: Objective | None,
         own: Sequence[Array],
     ) -> Problem:
-        if isinstance(model, Smoothing):
-            model = model.in_order(sample)
+        model = model.for_refits(sample)
         held_out = task.validation.hold_out(sample, model, *own)
         faults = [model.pose(sample, smoothness, smoothness.lam_status()).status, held_out.status]
-        if not isinstance(model, Smoothing):
-            pairs = zip(model.ready.smooths, held_out.columns, strict=True)
-            faults += [first_fault(strays(*pair, held_out.weights > 0)) for pair in pairs]
+        faults.append(model.fault_at(held_out.columns, held_out.weights > 0))
         if objective:
             fault = objective.fault(Cases(held_out.y, held_out.weights, sample.n))
             faults.insert(1, objective.fault(Cases.of(sample)))
@@ -306,7 +299,7 @@ class Problem(NamedTuple):
         """Each held-out point's share of their total weight."""
         return safe_divide(self.held_out.weights, self.held_out.weights.sum())
 
-    def predictor(self, model: Model) -> Predictor:
+    def predictor(self, model: Method) -> Predictor:
         return predictor(model, self.objective, self.sample, self.held_out, self.task.validation)
 
     def scored(self, predictions: Array, fault: Array) -> Scored:

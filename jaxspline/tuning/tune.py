@@ -15,8 +15,10 @@ from jaxspline.bases.basis import Basis
 from jaxspline.bases.penalties import Penalty
 from jaxspline.bases.tensor import AdditiveBasis
 from jaxspline.data.arrays import ArrayLike
+from jaxspline.data.origin import Origin
 from jaxspline.fitters.batches import fit_curves
 from jaxspline.fitters.fit import Fit, as_given
+from jaxspline.fitters.method import Method
 from jaxspline.likelihoods.losses import Tilted
 from jaxspline.selection.smoothness import Smoothness
 from jaxspline.support.arrays import nan_unless
@@ -28,7 +30,6 @@ from jaxspline.support.status import Status, first_fault
 from jaxspline.support.types import EitherArray
 from jaxspline.tuning import landscapes
 from jaxspline.tuning.descent import Descent, Point, Start, State
-from jaxspline.tuning.models import Model, at_log_lam, axes_of, with_knots
 from jaxspline.tuning.results import History, Tuned
 from jaxspline.tuning.starts import has_own_lam, searchable, starts
 from jaxspline.tuning.task import Bases, Problem, Score, Task, read_task
@@ -139,9 +140,9 @@ def tune(
     return tuned._replace(fit=as_given(tuned.fit, length, task.on_host))
 
 
-def _read_learn(learn: Sequence[str] | None, model: Model) -> tuple[bool, tuple[bool, ...]]:
+def _read_learn(learn: Sequence[str] | None, model: Method) -> tuple[bool, tuple[bool, ...]]:
     """Whether lam is learned, and whether each column's knots are."""
-    movable = [axis._takes_penalty and axis.offsets.shape[-1] > 2 for axis in axes_of(model)]
+    movable = [axis._takes_penalty and axis.offsets.shape[-1] > 2 for axis in model.axes]
     names = ("lam", "knots") if learn is None else (learn,) if isinstance(learn, str) else learn
     learned = {one_of(name, "each item of learn", ("lam", "knots")) for name in names}
     if not learned:
@@ -158,7 +159,7 @@ def _read_learn(learn: Sequence[str] | None, model: Model) -> tuple[bool, tuple[
 def _check_sharing(task: Task, joint_lam: bool, shared_knots: bool) -> None:
     if joint_lam and task.smoothness.shape:
         raise ValueError(f"joint_lam starts from one lam, found {task.smoothness.shape} of them.")
-    if shared_knots and (not axes_of(task.model) or task.model.batch_shape):
+    if shared_knots and (not task.model.axes or task.model.batch_shape):
         raise ValueError(
             "shared_knots needs one basis for all curves, such as "
             "js.BSplineBasis(js.uniform_knots(lo, hi, 8)), and one for each smooth term."
@@ -218,27 +219,26 @@ def _advance(
 @partial(compiled, brief_up_to=20 * FEW_NUMBERS)
 def _finish(
     task: Task, descent: Descent, state: State
-) -> tuple[Model, Smoothness, Array, History, Array]:
+) -> tuple[Method, Smoothness, Array, History, Array]:
     """The best model and lam, with the loss, the history and the status of the descent."""
     rows = state.cost.shape[:-1]
     best, loss, losses, path, status = map_batch(_outcome, (state, rows))
     # The steps of a batch that descends together come before the batch's axes.
     path = jax.tree.map(lambda own: jnp.moveaxis(own, len(rows), -2), path)
-    axes, model = axes_of(task.model), landscapes.model_at(task.model, descent, best)
-    smoothness = at_log_lam(nan_unless((status == 0)[..., None], best.log_lam))
+    axes, model = task.model.axes, landscapes.model_at(task.model, descent, best)
+    smoothness = Smoothness.of_logs(nan_unless((status == 0)[..., None], best.log_lam))
 
-    origins = tuple(axis.origin for axis in axes_of(with_knots(task.model, best.knots)))
+    origins = tuple(axis.origin for axis in task.model.with_knots(best.knots).axes)
     if isinstance(getattr(model, "basis", None), AdditiveBasis):
         smooth = jnp.broadcast_to(np.array([a._takes_penalty for a in axes]), path.log_lam.shape)
         history = History(losses, jnp.where(smooth, path.log_lam, jnp.inf), path.knots, origins)
     elif axes:
         history = History(losses, path.log_lam[..., 0], path.knots[0], origins[0])
     else:
-        origin = jax.tree.map(lambda own: jnp.broadcast_to(own, task.batch_shape), model.origin)  # type: ignore[union-attr]
+        origin = Origin.zero(task.batch_shape, losses.dtype)
         nothing = jnp.zeros((*task.batch_shape, descent.steps, 0))
         history = History(losses, path.log_lam[..., 0], nothing, origin)
-    if axes:
-        model = model._replace(basis=as_precision(model.basis, task.data.precision))  # type: ignore[union-attr]
+    model = as_precision(model, task.data.precision) if any(descent.learns_knots) else model
     return model, smoothness, *as_precision((loss, history), task.data.precision), status
 
 

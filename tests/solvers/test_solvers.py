@@ -123,7 +123,7 @@ def test_the_factorisation_and_the_modes_solve_the_normal_equations():
         close([summary.df, summary.penalty], [exact.df, 1e-3 * coef @ PENALTY @ coef], 1e-11)
         close(motion[:, 0], jax.jacfwd(lambda at: solver.solve(at).coef)(log_lam), 1e-9)
         close(motion[:, 0], -1e-3 * root @ root.T @ PENALTY @ coef, 1e-9)
-    close([solver.leave_one_out(log_lam), modes.leave_one_out(log_lam)], [exact.loocv] * 2, 1e-10)
+    close([own.leave_one_out(log_lam).sum() for own in (solver, modes)], [exact.loocv] * 2, 1e-10)
 
 
 def test_the_expansion_is_right_to_second_order():
@@ -144,7 +144,8 @@ def test_the_kalman_smoother_equals_the_natural_spline():
     basis, penalty = natural_basis(x)
     exact = dense_fit(basis(x), penalty, y, weights, 1e-4)
     smoother = Smoother.of(*map(jnp.asarray, (np.diff(x, append=1), y, weights)), "float64")
-    cubics, summary, leave_one_out = smoother.solve(jnp.log(1e-4))
+    cubics, summary = smoother.solve(jnp.log(1e-4))
+    leave_one_out = smoother.leave_one_out(jnp.log(1e-4)).sum()
     close(cubics[:, :2].T, [basis(x, deriv) @ exact.coef for deriv in (0, 1)], 1e-8)
     close([summary.df, leave_one_out], [exact.df, exact.loocv], 1e-8)
     close(smoother.smooth_with_leverage(jnp.log(1e-4))[1], exact.leverage, 1e-8)

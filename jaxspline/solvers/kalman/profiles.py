@@ -88,7 +88,7 @@ class Filtering(NamedTuple):
         def one(smoother: Smoother, log_lam: Array) -> Summary:
             return self._replace(smoother=smoother)._from_one_pass(log_lam)
 
-        pair = _for_each_lam(one)(self.smoother, log_lam + jnp.array([-step, step]))
+        pair = lax.map(lambda at: one(self.smoother, at), log_lam + jnp.array([-step, step]))
         rates = Rates(
             (pair.rss[1] - pair.rss[0]) / (2 * step), (pair.df[0] - pair.df[1]) / (2 * step)
         )

@@ -122,7 +122,6 @@ class Smoothed(NamedTuple):
     # For each site, the cubic that starts there, in rising powers.
     cubics: Any
     summary: Summary
-    leave_one_out: Array
 
 
 class Smoother(NamedTuple):
@@ -153,14 +152,14 @@ class Smoother(NamedTuple):
         """Run both filters and join them. `curve` is the cubics' dtype, if they are wanted."""
         scales = self.sites.scales(log_lam)
         filtered, rows, totals = at_sites(partial(_meet, curve), scales, self.chain)
-        rss, roughness, df, residual_df, leave_one_out = totals
+        rss, roughness, df, residual_df = totals
 
         # Below the floor, each direction that the data determine goes on adding to the determinant.
         floor, free = self.sites.log_range()[0], self.sizes.rank - self.sizes.null_dimension
         shortfall = jnp.where((log_lam < floor) & (free > 0), floor - log_lam, 0)
         log_det = log_determinant(filtered, scales) + free * shortfall
         summary = Summary(rss, scales.noise * roughness, df, residual_df, log_det)
-        return Smoothed(jnp.stack(rows, -1) if curve else None, summary, leave_one_out)
+        return Smoothed(jnp.stack(rows, -1) if curve else None, summary)
 
     def smooth_with_leverage(self, log_lam: Array) -> tuple[Array, Array]:
         """The fitted value and the leverage at each site."""
@@ -180,7 +179,8 @@ class Smoother(NamedTuple):
         return by_differentiation(self.summary, log_lam)
 
     def leave_one_out(self, log_lam: Array) -> Array:
-        return self.solve(log_lam, None).leave_one_out
+        weights = self.sites.weights.astype(self.y.dtype)
+        return weights * jnp.where(weights > 0, self.y - self.left_out(log_lam), 0) ** 2
 
     def left_out(self, log_lam: Array) -> Array:
         """The prediction at each site from all the other observations."""
@@ -228,7 +228,7 @@ def _meet(
     leverage = jnp.where(present, spread * share, 0)
     slack = jnp.where(present, noise, 0) * precision * share
     deleted = weights * jnp.where(present, y - others.value, 0) ** 2
-    terms = [deleted * slack**2, roughness, leverage, slack, deleted]
+    terms = [deleted * slack**2, roughness, leverage, slack]
     return [own.astype(curve) for own in cubics] if curve else None, terms
 
 
