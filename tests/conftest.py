@@ -9,7 +9,14 @@ import pytest
 
 # The suite's time is nearly all compilation, which these settings cut to a third.
 # test_default_flags.py runs each kind of fit without them.
-flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+flags = [
+    "--xla_backend_optimization_level=0",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter=1",
+    "--xla_llvm_enable_alias_scope_metadata=false",
+    "--xla_llvm_enable_noalias_metadata=false",
+    "--xla_llvm_enable_invariant_load_metadata=false",
+]
 os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(200_000, 30, 30)

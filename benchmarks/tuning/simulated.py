@@ -3,7 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 from scipy.special import expit, ndtri
 
 import jaxspline as js
@@ -44,17 +47,48 @@ SHARP: dict[str, dict[str, Function]] = {
 DRAWS = 20
 
 
+@jax.jit
+def _loop(x: jax.Array, y: jax.Array, knots: jax.Array) -> jax.Array:
+    """Each curve's fitted values after the plain Adam loop of docs/tuning.md."""
+    optimizer = optax.adam(0.05)
+
+    def model(point: Any) -> dict[str, Any]:
+        moved = js.knots_from_logits(point[1], knots[0], knots[-1], min_gap=1e-4)
+        return {"basis": js.BSplineBasis(moved), "lam": jnp.exp(point[0])}
+
+    def one(y: jax.Array) -> jax.Array:
+        def step(_: int, state: Any) -> Any:
+            slope = jax.grad(lambda point: js.validation_loss(x, y, **model(point)))(state[0])
+            updates, memory = optimizer.update(slope, state[1])
+            return optax.apply_updates(state[0], updates), memory
+
+        start = jnp.log(1e-6), js.knots_to_logits(knots, min_gap=1e-4)
+        point = jax.lax.fori_loop(0, 100, step, (start, optimizer.init(start)))[0]
+        return js.penalized_spline(x, y, **model(point))(x)
+
+    return jax.lax.map(one, y)
+
+
 def _errors(x: np.ndarray, y: np.ndarray, truth: np.ndarray, *counts: int, **options: Any) -> Any:
-    """The mean squared errors of `tune`, then of REML on each number of quantile knots."""
+    """The mean squared error of `tune` over that of REML on each number of quantile knots.
+
+    For least squares on one column it is also given over that of the plain loop.
+    """
 
     def on(count: int) -> Any:
         bases = [js.BSplineBasis(js.quantile_knots(own, count)) for own in x.reshape(len(x), -1).T]
         return bases if x.ndim > 1 else bases[0]
 
     fitter = js.additive_model if x.ndim > 1 else js.penalized_spline
-    fits = [js.tune(x, y, on(counts[0]), **options).fit]
-    fits += [fitter(x, y, on(count), lam="reml", **options) for count in counts]
-    return np.array([np.mean((np.asarray(fit(x)) - truth) ** 2) for fit in fits])
+    ours = js.tune(x, y, on(counts[0]), **options).fit(x)
+    rivals = {f"REML on {k}": fitter(x, y, on(k), lam="reml", **options)(x) for k in counts}
+    if x.ndim == 1 and not options:
+        rivals["the loop"] = _loop(x, y, js.quantile_knots(x, counts[0]))
+
+    def error(curves: jax.Array) -> float:
+        return float(np.mean((np.asarray(curves) - truth) ** 2))
+
+    return {name: error(ours) / error(curves) for name, curves in rivals.items()}
 
 
 def plain(half: str) -> Iterator[tuple[str, dict[str, float]]]:
@@ -64,8 +98,8 @@ def plain(half: str) -> Iterator[tuple[str, dict[str, float]]]:
         x = random.random(n)
         for name, function in PLAIN[half].items():
             y = function(x) + noise * random.normal(size=(3 * DRAWS, n))
-            ours, same = _errors(x, y, function(x), 6) ** 0.5
-            yield f"{name}, {n} points", {"REML": ours / same}
+            ratios = _errors(x, y, function(x), 6)
+            yield f"{name}, {n} points", {rival: own**0.5 for rival, own in ratios.items()}
 
 
 def _sharp(half: str, observe: Callable[..., Any], n: int) -> Iterator[tuple[str, Any]]:
@@ -73,8 +107,7 @@ def _sharp(half: str, observe: Callable[..., Any], n: int) -> Iterator[tuple[str
     random = np.random.default_rng(n)
     for name, function in SHARP[half].items():
         x, y, truth, options = observe(function, random.random(n), random)
-        ours, same, ample = _errors(x, y, truth, 10, 40, **options)
-        yield name, {"REML": ours / same, "REML on 40": ours / ample}
+        yield name, _errors(x, y, truth, 10, 40, **options)
 
 
 def gaussian(half: str) -> Iterator[tuple[str, dict[str, float]]]:

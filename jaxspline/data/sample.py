@@ -164,6 +164,11 @@ class Sample(Pytree):
     def response(self) -> Response:
         return Response(self.given.y, self.weights, self.units.centre, self.units.y_scale)
 
+    def along_axes(self, grid: Shape) -> list[Array]:
+        """If the rows are the cells of a grid of this shape, the x along each of its axes."""
+        cells = enumerate(x.astype(float).reshape(grid) for x in self.given.columns[: len(grid)])
+        return [jnp.moveaxis(x, i, 0).reshape(grid[i], -1)[:, 0] for i, x in cells]
+
     def totals(self) -> Totals:
         if self.weights.dtype == bool:
             return Totals(self.n, self.units, jnp.zeros_like(self.n))

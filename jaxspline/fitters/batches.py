@@ -1,6 +1,8 @@
 """Fit one curve or a batch, in the quickest way that its shapes allow."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,7 @@ from jaxspline.support.compiling import compiled, fetch, under_trace
 from jaxspline.support.devices import Argument, is_sharded
 from jaxspline.support.float64 import in_float64, widened
 from jaxspline.support.groups import Shortcut, map_in_groups
+from jaxspline.support.types import EitherArray
 
 
 def fit_curves(
@@ -40,12 +43,37 @@ def _fit_curves(
         alone = not (smoothness.shape or any(shape for _, shape in data.arguments()))
         if alone and not (objective or smoothness.joint):
             return method.fit_in_stages(data, smoothness) or _fit_batch(method, data, smoothness)
+        if data.gaps_alike and not smoothness.shape and _can_share(method, smoothness, objective):
+            # The host asks first, so that only one of the two ways is compiled.
+            applies = _shortcut_applies(method, data, smoothness, objective)
+            data = data._replace(gaps_alike=applies is None or bool(fetch(applies)))
+            return _fit_batch(method, data, smoothness, objective, checked=True)
     return _fit_batch(method, data, smoothness, objective)
 
 
+def _can_share(method: Method, smoothness: Smoothness, objective: Objective | None) -> bool:
+    return method.can_share(smoothness, objective) and not (objective and objective.batch_shape)
+
+
 @compiled
+def _shortcut_applies(
+    method: Method, data: Data, smoothness: Smoothness, objective: Objective | None
+) -> EitherArray | None:
+    """For curves that differ only in y, whether any shortcut of the method's own applies."""
+    first = (0,) * (data.y.ndim - 1)
+    y, level = jax.tree.map(lambda leaf: leaf[first], (data.y, data.level))
+    sample, count = method.clean(data._replace(y=y, level=level)), math.prod(data.y.shape[:-1])
+    shortcut = method.for_like_curves(sample, count, *widened((smoothness, objective)))
+    return shortcut and shortcut.applies
+
+
+@partial(compiled, static_argnames="checked")
 def _fit_batch(
-    method: Method, data: Data, smoothness: Smoothness, objective: Objective | None = None
+    method: Method,
+    data: Data,
+    smoothness: Smoothness,
+    objective: Objective | None = None,
+    checked: bool = False,
 ) -> Fit:
     def one(sample: Sample, method: Method, smoothness: Smoothness, own: Objective | None) -> Fit:
         return method.fit(sample, smoothness, own)
@@ -54,8 +82,10 @@ def _fit_batch(
     if smoothness.joint:
         smoothness = choose_jointly(method, data, smoothness)
     losses = () if objective is None else objective.batch_shape
-    share = method.can_share(smoothness, objective) and not losses
-    return map_curves(one, method, data, smoothness, (objective, losses), share=share)
+    share = _can_share(method, smoothness, objective)
+    return map_curves(
+        one, method, data, smoothness, (objective, losses), share=share, checked=checked
+    )
 
 
 def map_curves[Result](
@@ -66,6 +96,7 @@ def map_curves[Result](
     *others: Argument,
     copies: int = 1,
     share: bool = False,
+    checked: bool = False,
     groupable: bool = True,
 ) -> Result:
     """Compute `function(sample, method, smoothness, *others)` for each curve.
@@ -74,6 +105,7 @@ def map_curves[Result](
         copies: how many fits of a curve the function holds at once.
         share: whether to do only once what does not depend on y, if the curves differ in nothing
             else. The function must then take no derivative but in lam.
+        checked: whether the method's own shortcut is known to apply.
         groupable: false if the function may close over traced values, as users' ones may.
     """
 
@@ -99,7 +131,7 @@ def map_curves[Result](
         first = [first_row(tree) if shape else tree for tree, shape in arguments]
         method, *settings = first[4].set_up(), *first[5:]
         tuned = method.for_like_curves(method.clean(data.curve(*first[:4])), rows[0], *settings)
-        conditions += [tuned.applies] if tuned else []
+        conditions += [tuned.applies] if tuned and not checked else []
 
         def prepare() -> Callable[..., Result]:
             ready = tuned.prepare() if tuned else method

@@ -155,10 +155,10 @@ def _detail(fit: Fit, data: Data, objective: Objective | None, grows: tuple[bool
     ]
     sample, axes = clean(data, offsets), widened(axes)
     lookups = Lookups(tuple(axis._lookup() for axis in axes), groups)
+    grid = sample.along_axes(data.grid)
+    # For one pass over scattered rows, a dense design would not repay its making.
     design = (
-        Scattered.of(lookups, sample, data.grid)
-        if data.grid
-        else Scattered(lookups, sample.columns)
+        Scattered.of(lookups, sample.columns, grid) if grid else Scattered(lookups, sample.columns)
     )
     fitted, residuals, weights = working_residuals(fit, sample, design, widened(objective))
     weights, unit = (

@@ -236,7 +236,7 @@ class TermModel(Method):
     def _design(self, sample: Sample) -> Design:
         if not self._has_several_lams:
             return Spans.of(self.ready.smooths[0].lookup, sample.given.columns[0], sample.present)
-        return Scattered.of(self.ready.lookups(), sample, self.grid)
+        return Scattered.of(self.ready.lookups(), sample.columns, sample.along_axes(self.grid))
 
     def _solver(self, triangle: Triangle, n: Array) -> TermSolver:
         return TermSolver.of(triangle, self.ready, n, self.precision)

@@ -205,22 +205,18 @@ class Quantile(Tilted):
         return jnp.exp(logs - typical), jnp.exp(typical)
 
     def working(self, cases: Cases, point: Iterate, memory: Memory) -> WorkingData:
-        """A curve that cuts through a cycle sees much noise, and would go on to lose the cycle.
+        return self._working(cases, point, memory)[0]
 
-        So for lam the noise is at most what the local spread can account for.
-        """
-        y, weights, noise, force = self._working(cases, point, memory)
-        most = MOST_NOISE * self._unevenness(cases, point._replace(scale=jnp.ones(())))[1]
-        return WorkingData(y, weights, Noise(jnp.minimum(noise, force * most), jnp.asarray(False)))
+    def _working(
+        self, cases: Cases, point: Iterate, progress: _Progress
+    ) -> tuple[WorkingData, Array]:
+        """The working data, and their variance at unit weight.
 
-    def _working(self, cases: Cases, point: Iterate, progress: _Progress) -> tuple[Array, ...]:
-        """The weights are those at which the working data have one variance, as criteria assume.
-
-        On average they are the user's, times the density of the noise, over the unevenness.
-        They and the noise that follows them include the last result: how hard a point on the far
-        side can pull the exact curve, over how hard it can pull this one.
+        The weights are those at which that is one number, as criteria assume. On average they are
+        the user's, times the density of the noise, over the unevenness.
         """
         scales, (wanted, level) = self._scales(cases, point), self._levels(cases, progress)
+        # How hard a point on the far side can pull the exact curve, over its pull on this one.
         force = wanted * (1 - wanted) / (level * (1 - level))
         slope, curvature, share = self._rounded(cases, point, level)
         density, (uneven, typical) = share * curvature, self._unevenness(cases, point)
@@ -233,13 +229,15 @@ class Quantile(Tilted):
         # A far point near an end would draw the curve out, and that roughness would spoil lam.
         cutoff = jnp.hypot(CUTOFF * scales, bend_allowance(cases.measured.series, point.fitted))
         trust = 1e-3 + closeness(cases.y - point.fitted, cutoff) ** 2
-        weights = cases.weights * density * trust / uneven
-        return (
-            point.fitted + slope / density,
-            force * weights,
-            force * variance * typical / height,
-            force,
+        weights, noise = (
+            force * cases.weights * density * trust / uneven,
+            variance * typical / height,
         )
+        # A curve that cuts through a cycle sees much noise, and would go on to lose the cycle. So
+        # for lam the noise is at most what the local spread can account for.
+        most = MOST_NOISE * self._unevenness(cases, point._replace(scale=jnp.ones(())))[1]
+        bounded = Noise(force * jnp.minimum(noise, most), jnp.asarray(False))
+        return WorkingData(point.fitted + slope / density, weights, bounded), force * noise
 
     def update(
         self, cases: Cases, point: Iterate, memory: _Progress, found: Regression
@@ -266,7 +264,7 @@ class Quantile(Tilted):
         self, cases: Cases, point: Iterate, memory: Memory, last: Outcome, plain: Scores
     ) -> Scores:
         """As for a least-squares fit that is as precise, with a band that follows the noise."""
-        (_, weights, noise, _), measured = self._working(cases, point, memory), cases.measured
+        ((_, weights, _), noise), measured = self._working(cases, point, memory), cases.measured
         density, undefined = weights.sum() / cases.weights.sum(), jnp.full_like(cases.n, jnp.nan)
         # A quarter of a cubic smoother's posterior variance stands for bias. The rest grows with
         # the fourth root of 1 / lam (Silverman 1984).

@@ -11,12 +11,11 @@ from jax import Array, lax
 from jax.lax import stop_gradient
 
 from jaxspline.bases.lookups import Lookups, row_products
-from jaxspline.data.sample import Response, Sample
+from jaxspline.data.sample import Response
 from jaxspline.polynomial.sums import CHUNK, fold_chunks, sum_chunks, sum_per_piece
 from jaxspline.solvers.triangle import Moments, Triangle
 from jaxspline.support import dense
 from jaxspline.support.arrays import matmul, only_if, pinned, with_value
-from jaxspline.support.batching import Shape
 from jaxspline.support.devices import varying_like
 from jaxspline.support.float64 import EPSILON
 from jaxspline.support.pytree import Pytree
@@ -37,12 +36,9 @@ class Scattered(Pytree):
     x: tuple[Array, ...]
 
     @staticmethod
-    def of(lookups: Lookups, sample: Sample, shape: Shape = ()) -> Scattered:
-        """The quickest design for these rows, which may be the cells of a grid of this shape."""
-        x = sample.columns
-        if shape:
-            cells = enumerate(own.astype(float).reshape(shape) for own in sample.given.columns)
-            grid = [jnp.moveaxis(own, i, 0).reshape(shape[i], -1)[:, 0] for i, own in cells]
+    def of(lookups: Lookups, x: tuple[Array, ...], grid: Sequence[Array] = ()) -> Scattered:
+        """The quickest design for these points, which may be all combinations of a grid's axes."""
+        if grid:
             pairs = zip(lookups.axes, grid, strict=True)
             return Grid(
                 lookups, x, tuple(_rows(Lookups((axis,), (1,)), [own]) for axis, own in pairs)

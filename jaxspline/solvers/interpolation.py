@@ -1,63 +1,13 @@
 """The second derivatives of a cubic interpolant, from a diagonally dominant tridiagonal system."""
 
-from functools import partial
-
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspline.solvers.kalman.filters import LONG
 from jaxspline.support.arrays import safe_divide
 
 
 def _previous(values: Array) -> Array:
     return jnp.pad(values[:-1], (1, 0))
-
-
-def _next(values: Array) -> Array:
-    return jnp.pad(values[1:], (0, 1))
-
-
-def _solve(lower: Array, diagonal: Array, upper: Array, _: object, rhs: Array) -> Array:
-    if rhs.size <= LONG:
-        return _eliminate(lower, diagonal, upper, rhs)
-    return lax.platform_dependent(lower, diagonal, upper, rhs, cpu=_eliminate, default=_reduce)
-
-
-def _reduce(lower: Array, diagonal: Array, upper: Array, rhs: Array) -> Array:
-    """Parallel cyclic reduction. Each step squares the neighbours' weight, which starts at 1/2."""
-
-    def step(level: Array, rows: Array) -> Array:
-        lower, upper, rhs = rows
-        before, after = jnp.roll(rows, 2**level, axis=1), jnp.roll(rows, -(2**level), axis=1)
-        new = [-lower * before[0], -upper * after[1], rhs - lower * before[2] - upper * after[2]]
-        return jnp.stack(new) / (1 - lower * before[1] - upper * after[0])[None]
-
-    rows = jnp.stack([lower.at[0].set(0), upper.at[-1].set(0), rhs]) / diagonal[None]
-    return lax.fori_loop(0, 8, step, rows)[2]
-
-
-def _eliminate(lower: Array, diagonal: Array, upper: Array, rhs: Array) -> Array:
-    def forward(carried: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
-        lower, diagonal, upper, rhs = row
-        carried = jnp.stack([upper, rhs - lower * carried[1]]) / (diagonal - lower * carried[0])
-        return carried, carried
-
-    def backward(after: Array, row: Array) -> tuple[Array, Array]:
-        value = row[1] - row[0] * after
-        return value, value
-
-    reduced = lax.scan(forward, jnp.zeros_like(rhs, shape=2), (lower, diagonal, upper, rhs))[1]
-    return lax.scan(backward, jnp.zeros_like(rhs[0]), reduced, reverse=True)[1]
-
-
-def solve_tridiagonal(lower: Array, diagonal: Array, upper: Array, rhs: Array) -> Array:
-    """Without pivoting. A derivative costs one more solve."""
-    return lax.custom_linear_solve(
-        lambda values: lower * _previous(values) + diagonal * values + upper * _next(values),
-        rhs,
-        solve=partial(_solve, lower, diagonal, upper),
-        transpose_solve=partial(_solve, _previous(upper), diagonal, _next(lower)),
-    )
 
 
 def curvatures(gaps: Array, secants: Array, last: Array, ends: str, slopes: Array) -> Array:
@@ -77,7 +27,8 @@ def curvatures(gaps: Array, secants: Array, last: Array, ends: str, slopes: Arra
 
     def solve_at(unknown: Array, lower: Array, diagonal: Array, upper: Array, rhs: Array) -> Array:
         lower, upper, rhs = (jnp.where(unknown, part, 0) for part in (lower, upper, rhs))
-        return solve_tridiagonal(lower, jnp.where(unknown, diagonal, 1), upper, rhs)
+        rows = lower.at[0].set(0), jnp.where(unknown, diagonal, 1), upper.at[-1].set(0)
+        return lax.linalg.tridiagonal_solve(*rows, rhs[:, None])[:, 0]
 
     def at(values: Array, index: Array | int) -> Array:
         return values[jnp.clip(index, 0, gaps.size - 1)]

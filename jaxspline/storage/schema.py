@@ -41,7 +41,7 @@ from jaxspline.polynomial.curve import PiecewisePolynomial
 from jaxspline.polynomial.pieces import Pieces
 from jaxspline.polynomial.spans import Frame
 from jaxspline.selection.widening import Widening
-from jaxspline.storage.nodes import Record, map_records, unrounded
+from jaxspline.storage.nodes import Record, Refusal, map_records, unrounded
 from jaxspline.support.checks import one_of, whole_number
 from jaxspline.support.pytree import Pytree
 from jaxspline.support.types import EitherArray, PyTree, Stored
@@ -146,7 +146,9 @@ def _fit(holder: type[Fit]) -> Kind:
         sigma: Array, gcv: Array, reml: Array, weights: Array | None, family: str, **rest: Stored
     ) -> Fields:
         statistics = Statistics.of(sigma=sigma, gcv=gcv, reml=reml, weights=weights)
-        return {"statistics": statistics, "family": one_of(family, "family", FAMILIES), **rest}
+        if family not in FAMILIES:
+            raise Refusal(f"holds a fit of the family {family!r}, which this jaxspline lacks.")
+        return {"statistics": statistics, "family": family, **rest}
 
     shown = _fields(
         "family", "log_lam", "df", "sigma", "gcv", "reml", "weights", "selection", "widening"

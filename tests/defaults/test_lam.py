@@ -37,7 +37,7 @@ def test_it_loses_nothing_to_reml_on_plain_curves(spread):
 
 
 def test_long_tails_are_seldom_taken_for_a_cycle():
-    """Two far points side by side do look like a peak, to any test of prediction."""
+    """Two far points side by side do look like a peak, to GCV."""
     truth = np.sin(6 * UNEVEN)
     y = truth + 0.2 * (np.exp(noise(200, 365)) - np.exp(0.5))
     default, reml, gcv = (

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.interpolate import CubicSpline
 
 import jaxspline as js
 from jaxspline.bases.penalties import Penalty
@@ -13,7 +14,7 @@ from jaxspline.solvers.band import Band
 from jaxspline.solvers.cells import Dense, Grid, Scattered
 from jaxspline.solvers.expansion import Expansion
 from jaxspline.solvers.givens import triangularise
-from jaxspline.solvers.interpolation import solve_tridiagonal
+from jaxspline.solvers.interpolation import curvatures
 from jaxspline.solvers.kalman.smoother import Smoother
 from jaxspline.solvers.spans import Partition, Spans
 from jaxspline.solvers.terms import Rows, TermSolver
@@ -160,12 +161,13 @@ def test_the_band_solver_fits_each_lane():
     close(band.df(lanes[1], jnp.asarray(0.1))[1], exact.df, 1e-10)
 
 
-def test_the_tridiagonal_solve():
-    lower, upper, rhs = np.random.default_rng(0).random((3, 20))
-    matrix = np.diag(lower[1:], -1) + 4 * np.eye(20) + np.diag(upper[:-1], 1)
-    lower[0] = upper[-1] = 0
-    found = solve_tridiagonal(*map(jnp.asarray, (lower, np.full(20, 4.0), upper, rhs)))
-    close(found, np.linalg.solve(matrix, rhs), 1e-13)
+@pytest.mark.parametrize("ends", ["natural", "not-a-knot"])
+def test_the_curvatures_of_an_interpolant(ends):
+    x, y, _ = sample(20)
+    x = np.cumsum(0.1 + x)
+    gaps, secants = (jnp.pad(own, (0, 1)) for own in (np.diff(x), np.diff(y) / np.diff(x)))
+    found = curvatures(gaps, secants, jnp.int32(19), ends, jnp.zeros(2))
+    close(found, CubicSpline(x, y, bc_type=ends)(x, 2), 1e-13)
 
 
 def test_a_fixed_point_and_its_derivative():

@@ -39,7 +39,7 @@ def test_learned_knots_find_a_sharp_feature_in_any_units(pick):
         assert (path[:, [0, -1]] == [shift, shift + stretch]).all()
 
 
-def test_the_descent_converges_and_stops():
+def test_the_descent_converges_and_stops(pick):
     x, noise, _ = sample(400, noise=0.1)
     y, basis = (
         noise + 2 * np.exp(-(((x - 0.6) / 0.03) ** 2)),
@@ -63,7 +63,7 @@ def test_the_motorcycle_data_are_not_overfitted():
 
 
 @pytest.mark.parametrize(("n", "noise"), [(25, 0.3), (100, 0.5)])
-def test_tuning_does_no_harm_on_plain_curves(n, noise):
+def test_tuning_does_no_harm_on_plain_curves(n, noise, pick):
     random, basis, errors = np.random.default_rng(n), js.BSplineBasis(KNOTS), []
     for _ in range(40):
         x = random.random(n)
@@ -74,7 +74,7 @@ def test_tuning_does_no_harm_on_plain_curves(n, noise):
     assert ours < 1.05 * reml
 
 
-def test_a_far_x_does_not_rule_the_tuning():
+def test_a_far_x_does_not_rule_the_tuning(pick):
     random = np.random.default_rng(1)
     x = random.pareto(1, 300) + 1
     truth, basis = np.sin(5 * (1 - 1 / x)), js.BSplineBasis(js.quantile_knots(x, 10))
@@ -83,7 +83,7 @@ def test_a_far_x_does_not_rule_the_tuning():
 
 
 @pytest.mark.parametrize("kind", ["binomial", "quantile", "additive"])
-def test_learned_knots_halve_the_error_of_each_kind_of_fit(kind):
+def test_learned_knots_halve_the_error_of_each_kind_of_fit(kind, pick):
     random = np.random.default_rng(0)
     x, noise = random.random((500, 2)), 0.2 * random.normal(size=500)
     truth = 1.5 * np.tanh(50 * (x[:, 1] - 0.65))
@@ -104,6 +104,23 @@ def test_learned_knots_halve_the_error_of_each_kind_of_fit(kind):
         assert tuned.history.lam.shape == (15, 2)
         assert [own.shape for own in tuned.history.knots] == [(15, 2), (15, 8)]
         close(tuned.history.lam[tuned.history.loss.argmin(), 1], tuned.fit.lam[1], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"loss": "robust"}, {"loss": js.Asymmetric(0.2)}, {"shape": "decreasing"}],
+    ids=["robust", "expectile", "shape"],
+)
+def test_each_loss_and_shape_reaches_its_own_least_held_out_loss(options, pick):
+    def truth(x):
+        return np.exp(-8 * x) - np.sin(6 * x)
+
+    x, y, basis = X, Y + truth(X), js.BSplineBasis(KNOTS)
+    options = options | {"validation": (HELD_OUT[0], HELD_OUT[1] + truth(HELD_OUT[0]))}
+    tuned = js.tune(x, y, basis, learn="lam", steps=20, **options)
+    losses = [js.validation_loss(x, y, basis, lam=lam, **options) for lam in np.logspace(-6, 0, 40)]
+    close(tuned.loss, min(losses), 1e-3)
+    assert tuned.loss < 0.9 * max(losses)
 
 
 def test_a_surface_learns_every_lam_and_both_axes_and_is_saved_whole(tmp_path):
