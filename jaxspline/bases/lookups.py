@@ -13,7 +13,7 @@ from jax.lax import stop_gradient
 
 from jaxspline.bases.penalties import scatter_rows
 from jaxspline.bases.tables import Lookup
-from jaxspline.polynomial.sums import map_chunks, rows_at
+from jaxspline.polynomial.sums import map_chunks
 from jaxspline.support.arrays import matmul, nan_unless, take
 from jaxspline.support.pytree import Pytree, static
 
@@ -118,7 +118,7 @@ class Lookups(Pytree):
             terms, valid = self._replace(axes=tuple(axes)).live(x, deriv)
             total = jnp.zeros_like(x[0])
             for (cell, values), table, finite in zip(terms, tables, known, strict=True):
-                total += (rows_at(table, cell) * values).sum(axis=-1)
+                total += (take(table, cell) * values).sum(axis=-1)
                 valid &= take(finite, cell)
             return nan_unless(valid, total)
 

@@ -8,7 +8,6 @@ from jax import Array
 from jaxspline.polynomial import powers
 from jaxspline.polynomial.pieces import Pieces, place
 from jaxspline.polynomial.spans import Frame
-from jaxspline.polynomial.sums import rows_at
 from jaxspline.support.arrays import nan_unless, take
 from jaxspline.support.pytree import Pytree, static
 
@@ -70,4 +69,4 @@ class Lookup(Pytree):
         if self.only_at_knots:
             valid &= x == take(self.knots, jnp.maximum(piece - 1, 0))
         table = powers.differentiate(self.polynomials, deriv, self.frame.scale[:, None])
-        return piece.astype(jnp.int32), powers.horner(rows_at(table, piece), t[..., None]), valid
+        return piece.astype(jnp.int32), powers.horner(take(table, piece), t[..., None]), valid

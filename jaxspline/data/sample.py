@@ -10,6 +10,7 @@ from jax.lax import stop_gradient
 
 from jaxspline.data.origin import Origin, Points, far_offset
 from jaxspline.data.rows import by_row, row_faults, usable_rows
+from jaxspline.support.arrays import flushed
 from jaxspline.support.batching import Shape
 from jaxspline.support.devices import Argument
 from jaxspline.support.float64 import widened
@@ -195,7 +196,7 @@ def clean(data: Data, offsets: Sequence[Array], *, levelled: bool = True) -> Sam
         offsets: each column, measured from its origin.
     """
     given = Given(tuple(by_row(offsets, data.grid)), data.y, data.like)
-    (columns, y, like), weights, origin = widened((given, data.weights, data.level))
+    (columns, y, like), weights, origin = widened((given, flushed(data.weights), data.level))
     pattern = y if like is None else like
     limit = float(np.finfo(data.precision).max)
     usable = usable_rows(columns, pattern, weights, limit=limit)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxspline.polynomial.sums import linear_rows_at, map_chunks, power_columns
+from jaxspline.polynomial.sums import map_chunks, power_columns
 from jaxspline.support.arrays import stored, take
 from jaxspline.support.types import EitherArray, Numbers
 
@@ -85,7 +85,7 @@ def _horner_by_piece_jvp(
     # Transposed, this is a chunked sum per piece: several times faster than autodiff's scatter.
     def change(piece: Array, t: Array) -> Array:
         powers = power_columns(t, range(coef.shape[-1]))
-        return (linear_rows_at(d_coef, piece) * powers).sum(-1)
+        return (take(d_coef, piece) * powers).sum(-1)
 
     terms = []
     if not isinstance(d_coef, SymbolicZero):

@@ -11,15 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxspline.support.arrays import exceeds, matmul, take
+from jaxspline.support.arrays import exceeds
 from jaxspline.support.devices import varying_like
 from jaxspline.support.types import PyTree
 
 CHUNK = 2048
 # A GPU takes this many chunks at once.
 ABREAST = 64
-# With more pieces than this, points seldom meet in one, and a GPU may scatter them.
-MOST_INDICATORS = 8192
 
 
 def _chunks(arrays: tuple[Array, ...], length: int) -> tuple[Array, ...]:
@@ -122,49 +120,17 @@ def _sum_jvp(
     return jax.jvp(sum_of_copies, primals, tangents)
 
 
-def _by_indicators(count: int, indexed: Callable[[], Array], product: Callable[[], Array]) -> Array:
-    """On a GPU, many threads that add into one slot wait for each other. A product does not."""
-    if count > MOST_INDICATORS:
-        return indexed()
-    return lax.platform_dependent(cpu=indexed, default=product)
-
-
-def _indicators(piece: Array, count: int, like: Array) -> Array:
-    slots = jnp.arange(count, dtype=jnp.int32)
-    return (piece.astype(jnp.int32).reshape(-1, 1) == slots[None, :]).astype(like.dtype)
-
-
 def sum_per_piece(piece: Array, rows: Array, count: int) -> Array:
-    """Add up the rows, one a point, that belong to each of `count` pieces."""
+    """Add up the rows, one a point, that belong to each of `count` pieces.
 
-    def scattered() -> Array:
-        # On sorted points each addition would wait for the last, so neighbours get separate totals.
-        copies = 2 if piece.size >= 16 * count else 1
-        slot = piece * copies + (jnp.arange(piece.size, dtype=piece.dtype) & copies - 1)
-        totals = jnp.zeros_like(rows, shape=(count * copies, rows.shape[1]))
-        totals = totals.at[slot].add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
-        return totals[::2] + totals[1::2] if copies == 2 else totals
-
-    return _by_indicators(count, scattered, lambda: matmul(_indicators(piece, count, rows).T, rows))
-
-
-def linear_rows_at(table: Array, piece: Array) -> Array:
-    """`table[piece]` for a finite table, such that its transpose is a sum per piece."""
-
-    def product() -> Array:
-        rows = matmul(_indicators(piece, len(table), table), table.reshape(len(table), -1))
-        return rows.reshape(piece.shape + table.shape[1:])
-
-    return _by_indicators(len(table), lambda: take(table, piece), product)
-
-
-@jax.custom_jvp
-def rows_at(table: Array, piece: Array) -> Array:
-    """`table[piece]`, with a gradient that is quick on a GPU too."""
-    return take(table, piece)
-
-
-rows_at.defjvps(lambda change, _, table, piece: linear_rows_at(change, piece), None)
+    Each chunk has totals of its own, so on a GPU few threads wait for the same slot.
+    """
+    # On sorted points each addition would wait for the last, so neighbours get separate totals.
+    copies = 2 if piece.size >= 16 * count else 1
+    slot = piece * copies + (jnp.arange(piece.size, dtype=piece.dtype) & copies - 1)
+    totals = jnp.zeros_like(rows, shape=(count * copies, rows.shape[1]))
+    totals = totals.at[slot].add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
+    return totals[::2] + totals[1::2] if copies == 2 else totals
 
 
 def power_columns(t: Array, exponents: Sequence[int] | np.ndarray) -> Array:

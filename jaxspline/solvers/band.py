@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxspline.bases.tables import Lookup
 from jaxspline.support import dense
-from jaxspline.support.arrays import epsilon, safe_divide, safe_sqrt, stored, take
+from jaxspline.support.arrays import epsilon, flushed, safe_divide, safe_sqrt, stored, take
 from jaxspline.support.loops import tight_scan
 from jaxspline.support.types import PyTree
 
@@ -111,7 +111,7 @@ class Band(NamedTuple):
 
 
 def _rotate(pivot: list[Array], passing: list[Array]) -> tuple[list[Array], list[Array]]:
-    norm = safe_sqrt(pivot[0] ** 2 + passing[0] ** 2)
+    norm = safe_sqrt(flushed(pivot[0] ** 2 + passing[0] ** 2))
     inverse = safe_divide(1.0, norm)
     cosine, sine = jnp.where(norm > 0, pivot[0] * inverse, 1), passing[0] * inverse
     pairs = list(zip(pivot[1:], passing[1:], strict=True))

@@ -1,9 +1,10 @@
 """Triangularise banded rows by Givens rotations."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxspline.support.arrays import safe_divide, take
+from jaxspline.support.arrays import flushed, safe_divide, take
+from jaxspline.support.loops import tight_scan
 
 
 def triangularise(
@@ -32,7 +33,7 @@ def triangularise(
 
     def step(state: Array, arriving: Array) -> tuple[Array, Array]:
         pivots, passing = state[0], jnp.concatenate([arriving[None], state[1, :-1]])
-        norm = jnp.sqrt(pivots[:, 1:2] ** 2 + passing[:, 1:2] ** 2)
+        norm = jnp.sqrt(flushed(pivots[:, 1:2] ** 2 + passing[:, 1:2] ** 2))
         inverse = safe_divide(1.0, norm)
         cosine, sine = jnp.where(norm > 0, pivots[:, 1:2] * inverse, 1), passing[:, 1:2] * inverse
         updated = jnp.where(column <= width, cosine * pivots + sine * passing, 0)
@@ -43,7 +44,7 @@ def triangularise(
         return jnp.stack([updated, rest]), jnp.where(column[0] > width, state[1, -1, 0], pivots[0])
 
     start = jnp.zeros_like(stream, shape=(2, width, width + 2))
-    emitted = lax.scan(step, start, stream)[1]
+    emitted = tight_scan(step, start, stream)[1]
     # Each row of the triangle was closed by the last block that starts at or before its column.
     starts = jnp.concatenate([first, first[-1] + jnp.arange(1, width + 1, dtype=first.dtype)])
     row = jnp.arange(size, dtype=first.dtype)

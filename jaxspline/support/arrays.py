@@ -124,6 +124,11 @@ def safe_sqrt(square: Array) -> Array:
     return jnp.where(positive, jnp.sqrt(jnp.where(positive, square, 1)), 0)
 
 
+def flushed[Tree](tree: Tree) -> Tree:
+    """With zero for each subnormal number. A CPU takes those for zero, but a GPU keeps them."""
+    return jax.tree.map(lambda a: jnp.where(abs(a) < jnp.finfo(a.dtype).tiny, 0, a), tree)
+
+
 def log_geometric_mean(values: Array) -> Array:
     """The log of the geometric mean of the positive values."""
     positive = values > 0

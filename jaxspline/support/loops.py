@@ -18,6 +18,8 @@ from jaxspline.support.devices import varying_like
 from jaxspline.support.regions import Flat, Region
 
 HONOURS_MARK = jax.__version_info__ < (0, 13)
+# The steps that a GPU's compiler sees at once. It takes longer to compile more.
+UNROLL = 8
 
 
 def tight_scan[State, Item, Row](
@@ -34,7 +36,9 @@ def tight_scan[State, Item, Row](
         fused: compute derivatives in the same pass as values, which rules out reverse mode.
     """
     scan = partial(lax.scan, jax.checkpoint(step, prevent_cse=False), reverse=reverse)
-    kernel = Region(on_cpu=_marked, accepts=_is_elementwise, fused=fused, lanes=True)
+    kernel = Region(
+        on_cpu=_marked, elsewhere=_unrolled, accepts=_is_elementwise, fused=fused, lanes=True
+    )
     return kernel.run(scan, varying_like(start, items), items)
 
 
@@ -45,6 +49,23 @@ def _is_elementwise(jaxpr: core.Jaxpr) -> bool:
         or not all(map(_is_elementwise, core.jaxprs_in_params(equation.params)))
         for equation in jaxpr.eqns
     )
+
+
+def _unrolled(contents: Flat, *operands: Array) -> list[Array]:
+    """Unroll each scan, since a GPU would launch several kernels for every step."""
+
+    def rewritten(value: object) -> object:
+        if not isinstance(value, core.Jaxpr):
+            return value
+        return value.replace(eqns=list(map(with_unrolling, value.eqns)))
+
+    def with_unrolling(equation: core.JaxprEqn) -> core.JaxprEqn:
+        params = {name: rewritten(own) for name, own in equation.params.items()}
+        return equation.replace(
+            params=params | {"unroll": UNROLL} if "unroll" in params else params
+        )
+
+    return core.jaxpr_as_fun(rewritten(jax.make_jaxpr(contents)(*operands)))(*operands)
 
 
 def _marked(contents: Flat, *operands: Array) -> list[Array]:

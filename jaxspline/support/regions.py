@@ -61,8 +61,9 @@ class Region(NamedTuple):
 
     # Is in force whenever the region's contents are traced or lowered.
     scope: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-    # Given the contents and their operands, computes the results on a CPU in a way of its own.
+    # Given the contents and their operands, each computes the results in a way of its own.
     on_cpu: Callable[..., list[Array]] | None = None
+    elsewhere: Callable[..., list[Array]] | None = None
     # Whether contents with this jaxpr can be such a region. If not, they stay plain.
     accepts: Callable[[core.Jaxpr], bool] = lambda jaxpr: True
     # Whether derivatives are computed in the same pass as values, which rules out reverse mode.
@@ -138,7 +139,8 @@ def _lowering(cpu: bool) -> Callable[..., Sequence[ir.Value]]:
         **_: object,
     ) -> Sequence[ir.Value]:
         def function(*operands: Array) -> list[Array]:
-            return kind.on_cpu(contents, *operands) if cpu and kind.on_cpu else contents(*operands)
+            way = kind.on_cpu if cpu else kind.elsewhere
+            return way(contents, *operands) if way else contents(*operands)
 
         with kind.scope():
             # `jax.export` passes sizes and the platform as integers of the default width.

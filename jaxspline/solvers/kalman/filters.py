@@ -20,8 +20,10 @@ from jaxspline.support.devices import varying_like
 from jaxspline.support.loops import tight_scan
 from jaxspline.support.types import PyTree
 
-# A chain longer than LONG is cut into blocks of at most these many sites.
-LONG, CPU_BLOCK, GPU_BLOCK = 1024, 2048, 128
+# A CPU cuts a chain of more than LONG sites into blocks of at most CPU_BLOCK. A GPU pays for each
+# step and not for its width, so it starts at SHORT, with blocks of GPU_BLOCK up to MOST_BLOCKS.
+LONG, CPU_BLOCK = 1024, 2048
+SHORT, GPU_BLOCK, MOST_BLOCKS = 224, 8, 2**17
 _RESCALE = 2.0**300
 
 Meet = Callable[..., tuple[PyTree, PyTree]]
@@ -143,13 +145,29 @@ def _forward_in_parallel(store: bool, scales: Scales, blocks: Chain) -> tuple[Fi
     return found.over_blocks(), lefts
 
 
+def _in_blocks[Result](
+    chain: Chain,
+    whole: Callable[[], Result],
+    in_turn: Callable[[Chain], Result],
+    in_parallel: Callable[[Chain], Result],
+) -> Result:
+    """Filter a chain in the way that suits its length and the platform."""
+    size = chain.y.size
+    if size <= SHORT:
+        return whole()
+    return lax.platform_dependent(
+        cpu=whole if size <= LONG else lambda: in_turn(chain.blocks(CPU_BLOCK)),
+        default=lambda: in_parallel(chain.blocks(max(GPU_BLOCK, size // MOST_BLOCKS))),
+    )
+
+
 def filter_forward(scales: Scales, chain: Chain) -> Filtered:
     """One pass that stores nothing, and has forward derivatives only."""
-    if chain.y.size <= LONG:
-        return _forward(False, scales, nothing(scales.noise), chain)[0]
-    return lax.platform_dependent(
-        cpu=lambda: _forward_in_turn(False, scales, chain.blocks(CPU_BLOCK))[0],
-        default=lambda: _forward_in_parallel(False, scales, chain.blocks(GPU_BLOCK))[0],
+    return _in_blocks(
+        chain,
+        lambda: _forward(False, scales, nothing(scales.noise), chain)[0],
+        lambda blocks: _forward_in_turn(False, scales, blocks)[0],
+        lambda blocks: _forward_in_parallel(False, scales, blocks)[0],
     )
 
 
@@ -160,24 +178,23 @@ def at_sites(meet: Meet, scales: Scales, chain: Chain) -> tuple[Filtered, PyTree
         What the forward filter found, the rows and the sums of the terms.
     """
     size, backward, start = chain.y.size, partial(_backward, meet, scales), nothing(scales.noise)
-    if size <= LONG:
+
+    def whole() -> tuple[Filtered, PyTree, PyTree]:
         found, lefts = _forward(True, scales, start, chain)
         return found, *backward(start, lefts, chain)[1]
 
     def joined(rows: PyTree, sums: PyTree) -> tuple[PyTree, PyTree]:
         return jax.tree.map(lambda leaf: leaf.ravel()[:size], rows), jax.tree.map(jnp.sum, sums)
 
-    def in_turn() -> tuple[Filtered, PyTree, PyTree]:
-        blocks = chain.blocks(CPU_BLOCK)
+    def in_turn(blocks: Chain) -> tuple[Filtered, PyTree, PyTree]:
         found, lefts = _forward_in_turn(True, scales, blocks)
         step = jax.checkpoint(lambda beyond, item: backward(beyond, *item))
         results = lax.scan(step, varying_like(start, blocks), (lefts, blocks), reverse=True)[1]
         return found, *joined(*results)
 
-    def in_parallel() -> tuple[Filtered, PyTree, PyTree]:
-        blocks = chain.blocks(GPU_BLOCK)
+    def in_parallel(blocks: Chain) -> tuple[Filtered, PyTree, PyTree]:
         found, lefts = _forward_in_parallel(True, scales, blocks)
         results = jax.vmap(backward)(_entering_from_right(scales, blocks), lefts, blocks)[1]
         return found, *joined(*results)
 
-    return lax.platform_dependent(cpu=in_turn, default=in_parallel)
+    return _in_blocks(chain, whole, in_turn, in_parallel)

@@ -1,6 +1,7 @@
 """Quick ways to try many lam on a smoothing spline."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -85,10 +86,15 @@ class Filtering(NamedTuple):
         """To nine digits from two passes, at half the cost of differentiating again."""
         step = 1e-4
 
+        @jax.jit  # so that it is traced once
         def one(smoother: Smoother, log_lam: Array) -> Summary:
             return self._replace(smoother=smoother)._from_one_pass(log_lam)
 
-        pair = lax.map(lambda at: one(self.smoother, at), log_lam + jnp.array([-step, step]))
+        both, smoother = log_lam + jnp.array([-step, step]), self.smoother
+        pair = lax.platform_dependent(
+            cpu=lambda: lax.map(partial(one, smoother), both),
+            default=lambda: jax.vmap(partial(one, smoother))(both),
+        )
         rates = Rates(
             (pair.rss[1] - pair.rss[0]) / (2 * step), (pair.df[0] - pair.df[1]) / (2 * step)
         )
