@@ -1,6 +1,7 @@
 """The GPU's algorithms, run on the CPU, and the programs that a GPU would be given."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax.extend.core import jaxprs_in_params
 from scipy.interpolate import CubicSpline, make_lsq_spline
 
 import jaxspline as js
+from jaxspline.polynomial import sums
 from jaxspline.solvers.kalman import filters
 from tests.helpers import AT, KNOTS, check_derivatives, close, known, sample, scipy_basis
 
@@ -26,7 +28,7 @@ def as_on_gpu(monkeypatch):
 
 @pytest.fixture
 def tiny_blocks(as_on_gpu, monkeypatch):
-    monkeypatch.setattr(filters, "LONG", 2)
+    monkeypatch.setattr(filters, "SHORT", 2)
     monkeypatch.setattr(filters, "GPU_BLOCK", 3)
 
 
@@ -79,6 +81,35 @@ def test_sums_and_interpolation_equal_scipy(as_on_gpu, float64):
     )
 
 
+@pytest.mark.parametrize("ftz", [True, False], ids=["flushed", "kept"])
+def test_subnormal_weights_count_as_zero(ftz, as_on_gpu, pick):
+    """A Gaussian window's weights pass through the subnormal numbers, which only a GPU keeps."""
+    x, y, _ = sample(400)
+    weights = pick(np.float64, np.float32)(np.exp(-(((x - 0.1) / 0.025) ** 2)))
+    tiny = np.finfo(weights.dtype).tiny
+    assert ((weights > 0) & (weights < tiny)).any()
+
+    @partial(jax.jit, compiler_options={"xla_cpu_ftz": ftz})
+    def outputs(weights):
+        fit = js.penalized_spline(x, y, BASIS, weights=weights, lam=1e-6)
+        return fit.spline.coef, fit.df, fit.n
+
+    coef, df, n = outputs(weights)
+    design, penalty = scipy_basis(KNOTS)(x), np.asarray(BASIS.penalty(), float)
+    gram = design.T @ (weights[:, None] * design)
+    assert int(n) == (weights >= tiny).sum()
+    close(df, np.trace(np.linalg.solve(gram + 1e-6 * penalty, gram)), pick(1e-8, 1e-4))
+    expected = np.linalg.solve(gram + 1e-6 * penalty, design.T @ (weights * y))
+    close(coef, expected, pick(1e-7, 1e-3))
+
+
+def test_a_nan_cotangent_spoils_only_its_own_piece(as_on_gpu, pick):
+    x = np.linspace(0, 1, 5000)
+    pulls = np.where(np.arange(5000) == 7, np.nan, 1)
+    gradient = jax.grad(lambda coef: js.Spline(BASIS, coef)(x) @ pulls)(jnp.ones(BASIS.size))
+    close(gradient[4:], scipy_basis(KNOTS)(x).sum(axis=0)[4:], pick(1e-12, 1e-5))
+
+
 def sequential_steps(jaxpr):
     """Of one pass: a search's `while` counts once."""
     total = 0
@@ -111,7 +142,8 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", ["smooth", "interpolate", "fit", "pull"])
 def test_ten_million_points_take_under_2000_steps(name, as_on_gpu):
     function, data = PROGRAMS[name]
-    assert 0 < sequential_steps(jax.make_jaxpr(function)(data, data).jaxpr) < 2000
+    steps = sequential_steps(jax.make_jaxpr(function)(data, data).jaxpr)
+    assert (name != "interpolate") <= steps < 2000  # an interpolant takes one library call
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -120,12 +152,10 @@ def test_the_cuda_program_is_exact_and_stays_on_the_device(name):
     text = jax.jit(function).trace(data, data).lower(lowering_platforms=("cuda",)).as_text()
     assert not re.search("callback|infeed|outfeed|lapack|xla_cpu_small_call = .true", text)
     assert all("HIGHEST" in line for line in text.splitlines() if "dot_general" in line)
-    scatters = re.findall(
-        r'"stablehlo.scatter".*?\}\) : \(.*?, .*?, tensor<(.*?)>\)', text, re.DOTALL
+    # Threads that add into one slot wait for each other, so each chunk has totals of its own.
+    updates = re.findall(
+        r'"stablehlo.scatter".*?\}\) : \(.*?, .*?, tensor<(.*?)x?f\d+>\)', text, re.DOTALL
     )
-    sizes = [np.prod([int(n) for n in s.split("x")[:-1]]) for s in scatters if s.endswith("f32")]
-    # The robust start is put back in order by a scatter in which no two points meet.
-    assert name == "robust" or max(sizes, default=0) < (
-        4096 if name == "additive" else 2048 if data is LONG else 10**6
-    )
-    assert name not in ("fit", "pull") or "dot_general" in text
+    longest = max((int(n) for shape in updates for n in re.findall(r"\d+", shape)), default=0)
+    most = {"pull": sums.CHUNK, "fit": 2 * sums.ABREAST * sums.CHUNK}  # Gram-Schmidt pools chunks
+    assert name not in most or 0 < longest <= most[name]

@@ -192,6 +192,13 @@ def test_damaged_and_foreign_files_get_a_clear_error(tmp_path):
         js.load(path)
 
 
+def test_a_family_from_a_later_release_is_named(tmp_path):
+    fit = js.smoothing_spline([0, 1, 2, 3], [0, 1, 0, 1], lam=1)
+    js.save(tmp_path / "a", fit._replace(family="tweedie"))
+    with pytest.raises(ValueError, match="family 'tweedie', which this jaxspline lacks"):
+        js.load(tmp_path / "a")
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     js.save(tmp_path / "a", 1)
     with pytest.raises(TypeError, match="cannot hold a set"):
