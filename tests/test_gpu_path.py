@@ -13,7 +13,16 @@ from scipy.interpolate import CubicSpline, make_lsq_spline
 import jaxspline as js
 from jaxspline.polynomial import sums
 from jaxspline.solvers.kalman import filters
-from tests.helpers import AT, KNOTS, check_derivatives, close, known, sample, scipy_basis
+from tests.helpers import (
+    AT,
+    KNOTS,
+    check_derivatives,
+    close,
+    known,
+    sample,
+    scipy_basis,
+    scipy_penalty,
+)
 
 BASIS = js.BSplineBasis(KNOTS)
 
@@ -95,7 +104,7 @@ def test_subnormal_weights_count_as_zero(ftz, as_on_gpu, pick):
         return fit.spline.coef, fit.df, fit.n
 
     coef, df, n = outputs(weights)
-    design, penalty = scipy_basis(KNOTS)(x), np.asarray(BASIS.penalty(), float)
+    design, penalty = scipy_basis(KNOTS)(x), scipy_penalty(KNOTS)
     gram = design.T @ (weights[:, None] * design)
     assert int(n) == (weights >= tiny).sum()
     close(df, np.trace(np.linalg.solve(gram + 1e-6 * penalty, gram)), pick(1e-8, 1e-4))
