@@ -1,4 +1,4 @@
-"""Additive models of four terms with 20 coefficients each, and surfaces."""
+"""Additive models of three or four terms with 20 coefficients each, and surfaces."""
 
 from functools import partial
 from typing import Any
@@ -20,20 +20,21 @@ def _data(n: int) -> tuple[Any, Any]:
     return X, 2 * np.sin(np.pi * a) + np.exp(2 * b) + peaks + 2 * random.normal(size=n)
 
 
-def four_terms(n: int, target: float) -> Case:
+def additive(n: int, count: int, target: float) -> Case:
     """Each library places its own knots. The peers' are natural splines, so answers differ."""
     X, y = _data(n)
+    X, at = X[:, :count].copy(), AT[:, :count].copy()
 
     def bam() -> Work:
-        terms = " + ".join(f"s(X{i}, bs='cr', k=20)" for i in range(1, 5))
+        terms = " + ".join(f"s(X{i}, bs='cr', k=20)" for i in range(1, count + 1))
         call = f"mgcv::bam(y ~ {terms}, discrete=TRUE)"
-        answer = "predict(fit, data.frame(matrix(at, ncol=4, byrow=TRUE)), discrete=FALSE)"
-        columns = {f"X{i + 1}": X[:, i].copy() for i in range(4)}
+        answer = f"predict(fit, data.frame(matrix(at, ncol={count}, byrow=TRUE)), discrete=FALSE)"
+        columns = {f"X{i + 1}": X[:, i].copy() for i in range(count)}
         setup = "loadNamespace('mgcv')"
-        return partial(in_r, call, answer, 1 if n > 1e5 else 10, setup, y=y, at=AT, **columns)
+        return partial(in_r, call, answer, 1 if n > 1e5 else 10, setup, y=y, at=at, **columns)
 
     def gamrs() -> Work:
-        return partial(in_gamrs, 20, X, y, AT, 1 if n > 1e5 else 9)
+        return partial(in_gamrs, 20, X, y, at, 1 if n > 1e5 else 9)
 
     def ours() -> js.Fit:
         """On bases of a fixed size, as the peers' are."""
@@ -41,11 +42,11 @@ def four_terms(n: int, target: float) -> Case:
         return js.additive_model(X, y, bases, lam="reml")
 
     peers = [
-        Peer("mgcv bam, discrete", bam, target, "Rscript", np.asarray),
+        Peer("mgcv bam, discrete", bam, min(target, 8), "Rscript", np.asarray),
         Peer("gamrs", gamrs, target, "gamrs", np.asarray),
         Peer("our default, which checks its bases", lambda: partial(js.additive_model, X, y)),
     ]
-    return Case(ours, peers, lambda fit: fit(AT))
+    return Case(ours, peers, lambda fit: fit(at))
 
 
 def counts(n: int) -> Case:
@@ -64,8 +65,10 @@ def surface(on_grid: bool) -> Case:
 
 
 CASES = {
-    "additive, 1e4 points": partial(four_terms, 10**4, 2),
-    "additive, 1e6 points": partial(four_terms, 10**6, 8),
+    "additive, three terms, 400 points": partial(additive, 400, 3, 1),
+    "additive, three terms, 2e5 points": partial(additive, 200_000, 3, 40),
+    "additive, four terms, 1e4 points": partial(additive, 10**4, 4, 2),
+    "additive, four terms, 1e6 points": partial(additive, 10**6, 4, 8),
     "additive, 1e5 counts": partial(counts, 10**5),
     "surface, 1e6 scattered points": partial(surface, False),
     "surface, 1000 by 1000 grid": partial(surface, True),

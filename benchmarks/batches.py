@@ -94,7 +94,7 @@ def penalized() -> Case:
     knots = f"list(a=seq({-3 * step}, {1 + 3 * step}, length.out=34))"
     call = f"mgcv::gam(b ~ s(a, bs='bs', k=30), knots={knots}, method='REML')"
     loop = partial(loop_in_r, call, "predict(f, list(a=at))", x, y, COMPARED)
-    peer = Peer("mgcv gam", loop, 100, "Rscript", np.asarray)
+    peer = Peer("mgcv gam", loop, 300, "Rscript", np.asarray)
     ours = partial(js.penalized_spline, x, y, js.BSplineBasis(KNOTS), lam="reml")
     return Case(ours, [peer], _first_values)
 
@@ -106,10 +106,10 @@ def million() -> Case:
 
 
 CASES = {
-    "batch, own x, REML": partial(chosen, 10),
-    "batch, own x, REML, 20% missing": partial(chosen, 10, missing=0.2),
+    "batch, own x, REML": partial(chosen, 12),
+    "batch, own x, REML, 20% missing": partial(chosen, 12, missing=0.2),
     "batch, own x, REML, through vmap": partial(chosen, 6, mapped=True),
-    "batch, own x, GCV": partial(chosen, 10, "gcv"),
+    "batch, own x, GCV": partial(chosen, 12, "gcv"),
     "batch, shared x, REML": partial(chosen, 40, shared=True),
     "batch, shared x, GCV": partial(chosen, 40, "gcv", shared=True),
     "batch, shared x, given lam, fit and evaluate": shared_and_given,

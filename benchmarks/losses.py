@@ -34,6 +34,14 @@ def baselines() -> Case:
     return Case(ours, [Peer("pybaselines pspline_asls", loop, 3, "pybaselines", np.asarray)])
 
 
+def ragged(fitter: Any, **options: Any) -> Case:
+    """200 curves of 1,000 points, each with its own x and a tenth missing."""
+    x, y = noisy_sine((200, 1000))
+    random = np.random.default_rng(1)
+    y = random.poisson(np.exp(y)) if "family" in options else y
+    return Case(partial(fitter, x, np.where(random.random(y.shape) < 0.1, np.nan, y), **options))
+
+
 def one_curve(fitter: Any, n: int, **options: Any) -> Case:
     x, y = noisy_sine(n)
     if "family" in options:
@@ -48,6 +56,14 @@ KINDS: dict[str, dict[str, Any]] = {
 }
 CASES = {
     "reweighted, baselines of 1000 spectra": baselines,
+    "reweighted, own x and gaps, baselines": partial(
+        ragged,
+        js.penalized_spline,
+        basis=js.BSplineBasis(js.uniform_knots(0, 1, 98)),
+        lam=1e3 / 99**3,
+        loss=js.Asymmetric(0.01),
+    ),
+    "reweighted, own x and gaps, counts": partial(ragged, js.smoothing_spline, family="poisson"),
     **{
         f"reweighted, {kind}, {fitter.__name__}, 1e4 points": partial(
             one_curve, fitter, 10**4, **options

@@ -46,7 +46,7 @@ def evaluate(size: int) -> Case:
     return Case(
         ours,
         [
-            Peer("interpax PPoly", interpax, 2, "interpax", np.asarray),
+            Peer("interpax PPoly", interpax, 4, "interpax", np.asarray),
             Peer("SciPy BSpline", scipy, 8, "scipy", np.asarray),
         ],
     )
@@ -67,7 +67,7 @@ def evaluate_gradient(size: int) -> Case:
         return result[0]
 
     ours = gradient(lambda coef, knots, x: js.Spline(js.BSplineBasis(knots), coef)(x))
-    peers = [Peer("interpax PPoly", interpax, 2, "interpax", value)]
+    peers = [Peer("interpax PPoly", interpax, 3, "interpax", value)]
     return Case(partial(ours, *map(jnp.asarray, (coef, knots, x))), peers, value)
 
 
@@ -87,6 +87,19 @@ def fit(n: int, ordered: bool) -> Case:
         "SciPy make_lsq_spline, sorted x", scipy, 3 if n == MILLION else None, "scipy", values
     )
     return Case(partial(js.penalized_spline, x, y, js.BSplineBasis(knots), lam=0.0), [peer], values)
+
+
+def small_fit() -> Case:
+    (x, y), knots = noisy_sine(1000), uneven_knots(32)
+    basis = js.BSplineBasis(knots)
+
+    def scipy() -> Work:
+        from scipy.interpolate import make_lsq_spline
+
+        return lambda: make_lsq_spline(x, y, clamped(knots), method="norm-eq")(x)
+
+    peer = Peer("SciPy make_lsq_spline", scipy, 1, "scipy", np.asarray)
+    return Case(lambda: js.penalized_spline(x, y, basis, lam=0.0)(x), [peer])
 
 
 def fit_by_reml() -> Case:
@@ -120,7 +133,7 @@ CASES = {
     "fit 1e6 sorted points, 64 coefficients": partial(fit, MILLION, True),
     "fit 1e6 unsorted points, 64 coefficients": partial(fit, MILLION, False),
     "fit 1e7 sorted points, 64 coefficients": partial(fit, 10 * MILLION, True),
-    "fit 1e3 sorted points, 64 coefficients": partial(fit, 1000, True),
+    "fit and evaluate 1e3 points, 32 coefficients": small_fit,
     "fit 1e6 points by REML": fit_by_reml,
     "validation gradient, 1e6 + 1e6 points": partial(validation_gradient, MILLION, False),
     "validation gradient, 1e6 points in 5 folds": partial(validation_gradient, MILLION, True),

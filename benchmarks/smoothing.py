@@ -35,7 +35,7 @@ def fixed(n: int, ordered: bool = True) -> Case:
         return partial(make_smoothing_spline, *sorted_data(), lam=lam)
 
     peers = [
-        Peer("csaps", csaps, 4 if ordered else None, "csaps", _values),
+        Peer("csaps", csaps, 10 if ordered else None, "csaps", _values),
         Peer("SciPy make_smoothing_spline", scipy, 25 if ordered else None, "scipy", _values),
     ]
     return Case(partial(js.smoothing_spline, x, y, lam=lam), peers if n <= 10**6 else [], _values)
@@ -62,7 +62,7 @@ def gradient(n: int) -> Case:
 
 def chosen(n: int, criterion: str) -> Case:
     """The peers choose by GCV, so only then are the answers compared."""
-    small, same = n <= 2000, criterion == "gcv"
+    small, same = n <= 2500, criterion == "gcv"
     x, y = noisy_sine(n)
     if small:  # SciPy's search raises an error on gaps as small as random x has
         x = 0.9 * x + 0.1 * np.linspace(0, 1, n)
@@ -76,7 +76,7 @@ def chosen(n: int, criterion: str) -> Case:
 
         return partial(make_smoothing_spline, x, y)
 
-    peers = [Peer("R smooth.spline", r, 2 if small else 4, "Rscript", np.asarray if same else None)]
+    peers = [Peer("R smooth.spline", r, 4, "Rscript", np.asarray if same else None)]
     if small:
         peers.append(
             Peer("SciPy make_smoothing_spline", scipy, 200, "scipy", _values if same else None)
@@ -97,8 +97,8 @@ CASES = {
     "smooth 1e6 unsorted points, fixed lam": partial(fixed, 10**6, False),
     "smooth 1e7 points, fixed lam": partial(fixed, 10**7),
     "smooth 1e5 points, gradient in lam": partial(gradient, 10**5),
-    "smooth 2000 points by REML": partial(chosen, 2000, "reml"),
-    "smooth 2000 points by GCV": partial(chosen, 2000, "gcv"),
+    "smooth 2500 points by REML": partial(chosen, 2500, "reml"),
+    "smooth 2500 points by GCV": partial(chosen, 2500, "gcv"),
     "smooth 1e6 points by REML": partial(chosen, 10**6, "reml"),
     "smooth 1e6 points by GCV": partial(chosen, 10**6, "gcv"),
 }
