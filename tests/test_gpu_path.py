@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
+from jax.interpreters import mlir
 from scipy.interpolate import CubicSpline, make_lsq_spline
 
 import jaxspline as js
 from jaxspline.polynomial import sums
 from jaxspline.solvers.kalman import filters
+from jaxspline.support import loops, regions
 from tests.helpers import (
     AT,
     KNOTS,
@@ -31,7 +33,10 @@ BASIS = js.BSplineBasis(KNOTS)
 def as_on_gpu(monkeypatch):
     jax.clear_caches()
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *given, cpu, default: default(*given))
+    monkeypatch.setattr(loops, "UNROLL", 2)  # the same sums, and far less to compile
+    mlir.register_lowering(regions._region, regions._lowering(cpu=False), platform="cpu")
     yield
+    mlir.register_lowering(regions._region, regions._lowering(cpu=True), platform="cpu")
     jax.clear_caches()
 
 
@@ -126,8 +131,9 @@ def sequential_steps(jaxpr):
         inner = sum(map(sequential_steps, jaxprs_in_params(equation.params)))
         if equation.primitive.name == "jaxspline_region":
             with equation.params["kind"].scope():
-                contents = equation.params["contents"].trace(*(v.aval for v in equation.invars))
-            inner = sequential_steps(contents.jaxpr)
+                ways, types = equation.params["ways"], (v.aval for v in equation.invars)
+                contents = jax.jit(ways.on_gpu or ways.contents).trace(*types)
+                inner = sequential_steps(contents.jaxpr)
         is_scan = equation.primitive.name == "scan"
         total += equation.params["length"] * max(inner, 1) if is_scan else inner
     return total
@@ -153,6 +159,29 @@ def test_ten_million_points_take_under_2000_steps(name, as_on_gpu):
     function, data = PROGRAMS[name]
     steps = sequential_steps(jax.make_jaxpr(function)(data, data).jaxpr)
     assert (name != "interpolate") <= steps < 2000  # an interpolant takes one library call
+
+
+def test_a_cpu_does_not_trace_the_gpu_algorithm(monkeypatch):
+    monkeypatch.delattr(filters, "_forward_in_parallel")
+    gradient = jax.jit(jax.grad(lambda x, y: js.smoothing_spline(x, y, lam=1.0).df))
+    traced = gradient.trace(*[jax.ShapeDtypeStruct((301,), np.float32)] * 2)
+    assert "xla_cpu_small_call" in traced.lower().as_text()
+    with pytest.raises(NameError, match="_forward_in_parallel"):
+        traced.lower(lowering_platforms=("cuda",))
+
+
+@pytest.mark.parametrize("mapped", [False, True], ids=["sharded", "in shard_map"])
+def test_each_gpu_of_several_is_given_the_parallel_filter(mapped):
+    def smooth(y):
+        return js.smoothing_spline(np.arange(3000), y, lam=1.0).df
+
+    mesh, spec = jax.make_mesh((4,), ("curves",)), jax.P("curves")
+    y = jax.ShapeDtypeStruct((32, 3000), np.float32, sharding=jax.NamedSharding(mesh, spec))
+    function = jax.shard_map(smooth, mesh=mesh, in_specs=spec, out_specs=spec) if mapped else smooth
+    assert (
+        "_entering_from_right"
+        in jax.jit(function).trace(y).lower(lowering_platforms=("cuda",)).as_text()
+    )
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxspline.support.arrays import batched_like, exceeds, jvp_of_moving
 from jaxspline.support.batching import Shape, overlapping_starts, vmapped
 from jaxspline.support.devices import Argument, on_own_devices, varying_like
+from jaxspline.support.loops import by_platform
 from jaxspline.support.types import PyTree
 
 # The points in a group: what stays in a CPU's cache, and what keeps a GPU busy.
@@ -69,9 +70,9 @@ class _Job(NamedTuple):
         return on_own_devices(local, *zip(trees, self.shapes, strict=True))
 
     def in_groups(
-        self, loop: Callable[..., PyTree], count: int, trees: tuple[PyTree, ...]
+        self, loop: Callable[..., PyTree], room: int, count: int, trees: tuple[PyTree, ...]
     ) -> PyTree:
-        """`loop(function of a group, group size, rows)`, with the platform's group size."""
+        """`loop(function of a group, group size, rows)`, for groups of about `room` points."""
         own = [tree if shape else None for tree, shape in zip(trees, self.shapes, strict=True)]
 
         def on_group(rows: list[PyTree]) -> PyTree:
@@ -79,16 +80,11 @@ class _Job(NamedTuple):
             mapped = jax.vmap(self.function, [0 if shape else None for shape in self.shapes])
             return mapped(*(row if shape else tree for row, tree, shape in triples))
 
-        def with_room_for(points: int) -> PyTree:
-            groups = -(-count // max(points // max(self.points, 1), 1))
-            size = -(-count // groups)
-            # Whole vectors, but an odd number: strides of a power of two collide in the cache.
-            size = min(size + (8 - size) % 16, count) if size > 32 else size
-            return on_group(own) if groups == 1 else loop(jax.jit(on_group), size, own)
-
-        return lax.platform_dependent(
-            cpu=partial(with_room_for, CPU_POINTS), default=partial(with_room_for, GPU_POINTS)
-        )
+        groups = -(-count // max(room // max(self.points, 1), 1))
+        size = -(-count // groups)
+        # Whole vectors, but an odd number: strides of a power of two collide in the cache.
+        size = min(size + (8 - size) % 16, count) if size > 32 else size
+        return on_group(own) if groups == 1 else loop(jax.jit(on_group), size, own)
 
 
 def _flatten(tree: object, shape: Shape, batch: Shape) -> Argument:
@@ -132,13 +128,19 @@ def _on_copies[Result](on_group: Callable[..., Result], size: int, own: list[PyT
 
 
 def _quickest(job: _Job, count: int, trees: tuple[PyTree, ...]) -> PyTree:
-    plainly = partial(job.in_groups, _in_place, count, trees)
+    cpu, gpu = (partial(_by_any_shortcut, job, room, count) for room in (CPU_POINTS, GPU_POINTS))
+    return by_platform(cpu, gpu, trees)
+
+
+def _by_any_shortcut(job: _Job, room: int, count: int, trees: tuple[PyTree, ...]) -> PyTree:
+    plainly = partial(job.in_groups, _in_place, room, count, trees)
     shortcut = job.shortcut and job.shortcut(*zip(trees, job.shapes, strict=True))
     if not shortcut:
         return plainly()
 
     def quickly() -> PyTree:
-        return job._replace(function=jax.jit(shortcut.prepare())).in_groups(_in_place, count, trees)
+        prepared = job._replace(function=jax.jit(shortcut.prepare()))
+        return prepared.in_groups(_in_place, room, count, trees)
 
     return quickly() if shortcut.applies is True else lax.cond(shortcut.applies, quickly, plainly)
 
@@ -170,10 +172,16 @@ def _values(job: _Job, trees: tuple[PyTree, ...]) -> PyTree:
 _mapped = jax.custom_jvp(_values, nondiff_argnums=(0,))
 
 
+def _differentiable(job: _Job, count: int, trees: tuple[PyTree, ...]) -> PyTree:
+    cpu, gpu = (
+        partial(job.in_groups, _on_copies, room, count) for room in (CPU_POINTS, GPU_POINTS)
+    )
+    return lax.platform_dependent(trees, cpu=cpu, default=gpu)
+
+
 def _mapped_jvp(job: _Job, primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
     def on_copies(trees: tuple[PyTree, ...]) -> PyTree:
-        results = job.run(lambda job, *rest: job.in_groups(_on_copies, *rest), trees)
-        return batched_like(results, trees)
+        return batched_like(job.run(_differentiable, trees), trees)
 
     return jvp_of_moving(on_copies, primals[0], tangents[0])
 

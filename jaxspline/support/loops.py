@@ -42,6 +42,21 @@ def tight_scan[State, Item, Row](
     return kernel.run(scan, varying_like(start, items), items)
 
 
+def by_platform[Result](
+    cpu: Callable[..., Result], gpu: Callable[..., Result], *arguments: object, fused: bool = False
+) -> Result:
+    """Compute either function of the arguments, which must be all the traced values that it uses.
+
+    `lax.platform_dependent` would trace, batch and differentiate both, which for a large GPU
+    algorithm takes longer than all the rest of a first call on a CPU.
+
+    Args:
+        fused: as in `tight_scan`.
+    """
+    scope = partial(jax.enable_x64, jax.config.read("jax_enable_x64"))
+    return Region(scope, fused=fused, lanes=True).run(cpu, *arguments, on_gpu=gpu)
+
+
 def _is_elementwise(jaxpr: core.Jaxpr) -> bool:
     """The gradient of a shared input is not: it adds up lanes, for which XLA calls a library."""
     return not any(

@@ -2,7 +2,7 @@
 
 JAX batches, differentiates and lowers a function long after any Python context around it has
 closed. A region is therefore a primitive: each transformation moves inside it, and the result is
-again one region. float64.py and loops.py each define a kind.
+again one region. float64.py and loops.py define the kinds.
 """
 
 import contextlib
@@ -78,18 +78,20 @@ class Region(NamedTuple):
         function: Callable[..., Result],
         *arguments: object,
         whole: Callable[..., Result] | None = None,
+        on_gpu: Callable[..., Result] | None = None,
     ) -> Result:
         """Compute `function(*arguments)` as a region of this kind.
 
         Args:
             whole: if the function uses residuals, which have no derivatives, one that gives the
                 same results without them. Neither may then close over traced values.
+            on_gpu: one that stands in for it off the CPU, and is not traced until it is lowered
+                there. It must not close over traced values either.
         """
         structure = jax.tree.structure(arguments)
 
-        def flat_whole(*operands: Array) -> list[Array]:
-            assert whole
-            return jax.tree.leaves(whole(*jax.tree.unflatten(structure, operands)))
+        def flat(own: Callable[..., Result], *operands: Array) -> list[Array]:
+            return jax.tree.leaves(own(*jax.tree.unflatten(structure, operands[len(passed) :])))
 
         with self.scope():
             closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
@@ -106,12 +108,27 @@ class Region(NamedTuple):
             operands = [*(closed.consts[i] for i in passed), *jax.tree.leaves(arguments)]
             contents.trace(*operands)  # now, while any `shard_map` is in force
         if self.accepts(jaxpr):
+            ways = _Ways(contents, *(own and partial(flat, own) for own in (whole, on_gpu)))
             types = tuple(closed.out_avals)
-            own = whole and flat_whole
-            results = _region.bind(*operands, contents=contents, whole=own, types=types, kind=self)
+            results = _region.bind(*operands, ways=ways, types=types, kind=self)
         else:
             results = contents(*operands)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+class _Ways(NamedTuple):
+    """The flat forms of the functions that were given to `Region.run`."""
+
+    contents: Flat
+    whole: Flat | None
+    on_gpu: Flat | None
+
+    def run(
+        self, kind: Region, transform: Callable[[Flat], Callable[..., PyTree]], *arguments: object
+    ) -> PyTree:
+        """Compute a new region, in which each of them is transformed alike."""
+        whole, on_gpu = (own and transform(own) for own in self[1:])
+        return kind.run(transform(self.contents), *arguments, whole=whole, on_gpu=on_gpu)
 
 
 def _is_tracer(value: object) -> bool:
@@ -125,20 +142,21 @@ def _replaced(
     return [own.get(place, item) for place, item in enumerate(items)]
 
 
-def _evaluate(*operands: Array, contents: Flat, kind: Region, **_: object) -> list[Array]:
+def _evaluate(*operands: Array, ways: _Ways, kind: Region, **_: object) -> list[Array]:
     with kind.scope():
-        return contents(*operands)
+        return ways.contents(*operands)
 
 
 def _lowering(cpu: bool) -> Callable[..., Sequence[ir.Value]]:
     def lower(
         context: mlir.LoweringRuleContext,
         *operands: ir.Value,
-        contents: Flat,
+        ways: _Ways,
         kind: Region,
         **_: object,
     ) -> Sequence[ir.Value]:
         def function(*operands: Array) -> list[Array]:
+            contents = ways.contents if cpu else ways.on_gpu or ways.contents
             way = kind.on_cpu if cpu else kind.elsewhere
             return way(contents, *operands) if way else contents(*operands)
 
@@ -157,8 +175,7 @@ def _jvp(
     operands: Sequence[Array],
     tangents: Sequence[Any],
     *,
-    contents: Flat,
-    whole: Flat | None,
+    ways: _Ways,
     kind: Region,
     types: Sequence[jax.core.ShapedArray],
 ) -> tuple[list[Array], list[Array | ad.Zero]]:
@@ -174,33 +191,38 @@ def _jvp(
 
     probe.defjvp(note_moving, symbolic_zeros=True)
 
-    def of_moving(operands: Sequence[Array], *own: Array) -> list[Array]:
-        results = (whole or contents)(*_replaced(operands, places, own))
+    def of_moving(function: Flat, operands: Sequence[Array], *own: Array) -> list[Array]:
+        results = function(*_replaced(operands, places, own))
         return results if probed else probe(results)
 
     def both(
-        operands: Sequence[Array], tangents: Sequence[Array]
+        function: Flat, operands: Sequence[Array], tangents: Sequence[Array]
     ) -> tuple[list[Array], list[Array]]:
         primals = [operands[i] for i in places]
-        values, changes = jax.jvp(partial(of_moving, operands), primals, list(tangents))
+        values, changes = jax.jvp(partial(of_moving, function, operands), primals, list(tangents))
         return values, [changes[i] for i in moving]
 
     def linearize() -> tuple[list[Array], PyTree]:
-        values, linear = jax.linearize(partial(of_moving, operands), *(operands[i] for i in places))
+        function = partial(of_moving, smooth.contents, operands)
+        values, linear = jax.linearize(function, *(operands[i] for i in places))
         return values, Bits.packed(jax.tree.map(jnp.asarray, linear))
 
     def apply(linear: PyTree, _: object, tangents: Sequence[Array]) -> list[Array]:
         changes = Bits.unpacked(linear)(*tangents)
         return [changes[i] for i in moving]
 
+    def changes_of(function: Flat) -> Flat:
+        return lambda *given: both(function, *given[-2:])[1]
+
+    smooth = _Ways(ways.whole or ways.contents, None, ways.on_gpu)
     if kind.fused:
-        values, changes = kind.run(lambda: both(operands, tangents))
+        values, changes = smooth.run(kind, lambda own: partial(both, own), operands, tangents)
     elif kind.residuals:
         values, linear = kind.run(linearize)
-        changes = kind.run(apply, linear, operands, tangents, whole=lambda _, *own: both(*own)[1])
+        changes = kind.run(apply, linear, operands, tangents, whole=changes_of(smooth.contents))
     else:
-        values = _region.bind(*operands, contents=contents, whole=whole, types=types, kind=kind)
-        changes = kind.run(lambda: both(operands, tangents)[1])
+        values = _region.bind(*operands, ways=ways, types=types, kind=kind)
+        changes = smooth.run(kind, changes_of, operands, tangents)
     probed = True
     return values, _replaced([ad.Zero(own.to_tangent_aval()) for own in types], moving, changes)
 
@@ -208,8 +230,7 @@ def _jvp(
 def _transpose(
     cotangents: Sequence[Array | ad.Zero],
     *operands: Array | ad.UndefinedPrimal,
-    contents: Flat,
-    whole: Flat | None,
+    ways: _Ways,
     kind: Region,
     **_: object,
 ) -> list[Array | None]:
@@ -223,12 +244,10 @@ def _transpose(
             results = function(*_replaced(known, places, linear))
             return [results[i] for i in used]
 
-        return jax.vjp(used_results, *map(ad.instantiate_zeros, zeros))[1](cotangents)
+        return jax.linear_transpose(used_results, *map(ad.instantiate_zeros, zeros))(cotangents)
 
     given = _replaced(operands, places, [None] * len(places)), [cotangents[i] for i in used]
-    pulled = kind.run(
-        partial(pull_back, contents), *given, whole=whole and partial(pull_back, whole)
-    )
+    pulled = ways.run(kind, lambda own: partial(pull_back, own), *given)
     return _replaced([None] * len(operands), places, pulled)
 
 
@@ -236,16 +255,12 @@ def _batch(
     operands: Sequence[Array],
     axes: Sequence[int | None],
     *,
-    contents: Flat,
-    whole: Flat | None,
+    ways: _Ways,
     kind: Region,
     types: Sequence[jax.core.ShapedArray],
 ) -> tuple[list[Array], list[int | None]]:
     if not kind.lanes:
-        mapped = partial(jax.vmap, in_axes=tuple(axes))
-        return kind.run(mapped(contents), *operands, whole=whole and mapped(whole)), [0] * len(
-            types
-        )
+        return ways.run(kind, partial(jax.vmap, in_axes=tuple(axes)), *operands), [0] * len(types)
     pairs = zip(operands, axes, strict=True)
     operands = [own if axis is None else jnp.moveaxis(own, axis, -1) for own, axis in pairs]
     in_axes = [None if axis is None else -1 for axis in axes]
@@ -259,8 +274,16 @@ def _batch(
         out_axes[:] = [-1 if varies else None for varies in batched[0]]
         return results, batched[0]
 
-    jax.eval_shape(jax.vmap(lambda *own: probe(contents(*own)), in_axes), *operands)
-    results = kind.run(jax.vmap(contents, in_axes, out_axes), *operands)
+    jax.eval_shape(jax.vmap(lambda *own: probe(ways.contents(*own)), in_axes), *operands)
+
+    def on_gpu(*operands: Array) -> list[Array]:
+        """Its results may seem to differ between lanes where those of the contents do not."""
+        assert ways.on_gpu
+        results = jax.vmap(ways.on_gpu, in_axes, -1)(*operands)
+        return [own if axis else own[..., 0] for own, axis in zip(results, out_axes, strict=True)]
+
+    mapped = jax.vmap(ways.contents, in_axes, out_axes)
+    results = kind.run(mapped, *operands, on_gpu=ways.on_gpu and on_gpu)
     return results, [axis and own.ndim - 1 for own, axis in zip(results, out_axes, strict=True)]
 
 

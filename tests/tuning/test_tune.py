@@ -119,7 +119,7 @@ def test_each_loss_and_shape_reaches_its_own_least_held_out_loss(options, pick):
     options = options | {"validation": (HELD_OUT[0], HELD_OUT[1] + truth(HELD_OUT[0]))}
     tuned = js.tune(x, y, basis, learn="lam", steps=20, **options)
     losses = [js.validation_loss(x, y, basis, lam=lam, **options) for lam in np.logspace(-6, 0, 40)]
-    close(tuned.loss, min(losses), 1e-3)
+    assert 0.99 * min(losses) < tuned.loss < 1.001 * min(losses)  # it may beat the grid
     assert tuned.loss < 0.9 * max(losses)
 
 

@@ -16,7 +16,6 @@ from jax import Array, lax
 
 from jaxspline.solvers.kalman import information
 from jaxspline.solvers.kalman.information import Information, reciprocal, shares
-from jaxspline.support.loops import UNROLL
 
 
 class Element(NamedTuple):
@@ -143,7 +142,7 @@ def costs_beyond(sites: Element) -> Information:
         within = jnp.arange(count, dtype=reach.dtype) + reach < count
         return jax.tree.map(partial(jax.vmap(jnp.where), within), longer, runs), None
 
-    blocks = lax.scan(jax.checkpoint(extend, prevent_cse=False), first, rest, unroll=UNROLL)[0]
+    blocks = lax.scan(jax.checkpoint(extend, prevent_cse=False), first, rest)[0]
     reaches = 2 ** np.arange((count - 1).bit_length(), dtype=np.int32)
     costs = lax.scan(jax.checkpoint(double, prevent_cse=False), blocks, reaches)[0].cost
     past_all = information.nothing(costs.mean[0])

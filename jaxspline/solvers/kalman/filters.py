@@ -17,13 +17,13 @@ from jaxspline.solvers.kalman import elements, information
 from jaxspline.solvers.kalman.information import Information, nothing, predict, update
 from jaxspline.support.batching import first_row
 from jaxspline.support.devices import varying_like
-from jaxspline.support.loops import tight_scan
+from jaxspline.support.loops import by_platform, tight_scan
 from jaxspline.support.types import PyTree
 
 # A CPU cuts a chain of more than LONG sites into blocks of at most CPU_BLOCK. A GPU pays for each
 # step and not for its width, so it starts at SHORT, with blocks of GPU_BLOCK up to MOST_BLOCKS.
 LONG, CPU_BLOCK = 1024, 2048
-SHORT, GPU_BLOCK, MOST_BLOCKS = 224, 8, 2**17
+SHORT, GPU_BLOCK, MOST_BLOCKS = 224, 4, 2**17
 _RESCALE = 2.0**300
 
 Meet = Callable[..., tuple[PyTree, PyTree]]
@@ -145,30 +145,24 @@ def _forward_in_parallel(store: bool, scales: Scales, blocks: Chain) -> tuple[Fi
     return found.over_blocks(), lefts
 
 
-def _in_blocks[Result](
-    chain: Chain,
-    whole: Callable[[], Result],
-    in_turn: Callable[[Chain], Result],
-    in_parallel: Callable[[Chain], Result],
-) -> Result:
-    """Filter a chain in the way that suits its length and the platform."""
-    size = chain.y.size
-    if size <= SHORT:
-        return whole()
-    return lax.platform_dependent(
-        cpu=whole if size <= LONG else lambda: in_turn(chain.blocks(CPU_BLOCK)),
-        default=lambda: in_parallel(chain.blocks(max(GPU_BLOCK, size // MOST_BLOCKS))),
-    )
+def _gpu_blocks(chain: Chain) -> Chain:
+    return chain.blocks(max(GPU_BLOCK, chain.y.size // MOST_BLOCKS))
 
 
 def filter_forward(scales: Scales, chain: Chain) -> Filtered:
     """One pass that stores nothing, and has forward derivatives only."""
-    return _in_blocks(
-        chain,
-        lambda: _forward(False, scales, nothing(scales.noise), chain)[0],
-        lambda blocks: _forward_in_turn(False, scales, blocks)[0],
-        lambda blocks: _forward_in_parallel(False, scales, blocks)[0],
-    )
+
+    def in_turn(scales: Scales, chain: Chain) -> Filtered:
+        if chain.y.size <= LONG:
+            return _forward(False, scales, nothing(scales.noise), chain)[0]
+        return _forward_in_turn(False, scales, chain.blocks(CPU_BLOCK))[0]
+
+    def in_parallel(scales: Scales, chain: Chain) -> Filtered:
+        return _forward_in_parallel(False, scales, _gpu_blocks(chain))[0]
+
+    if chain.y.size <= SHORT:
+        return in_turn(scales, chain)
+    return by_platform(in_turn, in_parallel, scales, chain, fused=True)
 
 
 def at_sites(meet: Meet, scales: Scales, chain: Chain) -> tuple[Filtered, PyTree, PyTree]:
@@ -177,24 +171,27 @@ def at_sites(meet: Meet, scales: Scales, chain: Chain) -> tuple[Filtered, PyTree
     Returns:
         What the forward filter found, the rows and the sums of the terms.
     """
-    size, backward, start = chain.y.size, partial(_backward, meet, scales), nothing(scales.noise)
-
-    def whole() -> tuple[Filtered, PyTree, PyTree]:
-        found, lefts = _forward(True, scales, start, chain)
-        return found, *backward(start, lefts, chain)[1]
+    size = chain.y.size
 
     def joined(rows: PyTree, sums: PyTree) -> tuple[PyTree, PyTree]:
         return jax.tree.map(lambda leaf: leaf.ravel()[:size], rows), jax.tree.map(jnp.sum, sums)
 
-    def in_turn(blocks: Chain) -> tuple[Filtered, PyTree, PyTree]:
+    def in_turn(scales: Scales, chain: Chain) -> tuple[Filtered, PyTree, PyTree]:
+        backward, start = partial(_backward, meet, scales), nothing(scales.noise)
+        if size <= LONG:
+            found, lefts = _forward(True, scales, start, chain)
+            return found, *backward(start, lefts, chain)[1]
+        blocks = chain.blocks(CPU_BLOCK)
         found, lefts = _forward_in_turn(True, scales, blocks)
         step = jax.checkpoint(lambda beyond, item: backward(beyond, *item))
         results = lax.scan(step, varying_like(start, blocks), (lefts, blocks), reverse=True)[1]
         return found, *joined(*results)
 
-    def in_parallel(blocks: Chain) -> tuple[Filtered, PyTree, PyTree]:
+    def in_parallel(scales: Scales, chain: Chain) -> tuple[Filtered, PyTree, PyTree]:
+        blocks, backward = _gpu_blocks(chain), jax.vmap(partial(_backward, meet, scales))
         found, lefts = _forward_in_parallel(True, scales, blocks)
-        results = jax.vmap(backward)(_entering_from_right(scales, blocks), lefts, blocks)[1]
-        return found, *joined(*results)
+        return found, *joined(*backward(_entering_from_right(scales, blocks), lefts, blocks)[1])
 
-    return _in_blocks(chain, whole, in_turn, in_parallel)
+    if size <= SHORT:
+        return in_turn(scales, chain)
+    return by_platform(in_turn, in_parallel, scales, chain)

@@ -14,6 +14,7 @@ from jaxspline.solvers.spectral import Spectrum
 from jaxspline.solvers.summary import Profile, Rates, Sizes, Summary, by_differentiation
 from jaxspline.support import dense
 from jaxspline.support.arrays import epsilon, matmul, safe_divide
+from jaxspline.support.loops import by_platform
 from jaxspline.support.types import PyTree
 
 # The smoother matrices that are added up to find the modes, and their widest spacing in log lam.
@@ -50,7 +51,7 @@ def _for_each_lam[Result](
             return lax.map(lambda lam: function(data, lam), lams)
 
         both, turns = jax.vmap(in_lanes, axes), jax.vmap(in_turn, axes)
-        results = lax.platform_dependent(data, lams, cpu=both if size < 32 else turns, default=both)
+        results = both(data, lams) if size < 32 else by_platform(turns, both, data, lams)
         return results, jax.tree.map(lambda _: True, results)
 
     return mapped
@@ -84,17 +85,16 @@ class Filtering(NamedTuple):
 
     def summary_and_rates(self, log_lam: Array) -> tuple[Summary, Rates]:
         """To nine digits from two passes, at half the cost of differentiating again."""
-        step = 1e-4
+        step, criterion = 1e-4, self.criterion
 
-        @jax.jit  # so that it is traced once
         def one(smoother: Smoother, log_lam: Array) -> Summary:
-            return self._replace(smoother=smoother)._from_one_pass(log_lam)
+            return Filtering(smoother, criterion)._from_one_pass(log_lam)
 
-        both, smoother = log_lam + jnp.array([-step, step]), self.smoother
-        pair = lax.platform_dependent(
-            cpu=lambda: lax.map(partial(one, smoother), both),
-            default=lambda: jax.vmap(partial(one, smoother))(both),
-        )
+        def in_turn(smoother: Smoother, both: Array) -> Summary:
+            return lax.map(partial(one, smoother), both)
+
+        both = log_lam + jnp.array([-step, step])
+        pair = by_platform(in_turn, jax.vmap(one, (None, 0)), self.smoother, both)
         rates = Rates(
             (pair.rss[1] - pair.rss[0]) / (2 * step), (pair.df[0] - pair.df[1]) / (2 * step)
         )
