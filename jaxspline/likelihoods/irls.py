@@ -24,8 +24,6 @@ from jaxspline.support.status import Status, first_fault
 
 # From this step on lam stays as it is, in case it is jumping between two minima.
 LAST_CHOICE = 80
-# Once a step changes log lam and the curve by less than this, no other minimum can take over.
-SETTLED = 0.05
 
 
 class Regressor(Protocol):
@@ -59,7 +57,8 @@ def irls(
     inputs = _Inputs(regressor, objective, smoothness.times(-log_factor), sample, cases, fault)
     lams = smoothness.value.shape
     point, memory = stop_gradient(objective).start(stop_gradient(cases), lams)
-    previous = None if smoothness.given else Previous(jnp.full(lams, jnp.nan), *jnp.zeros(3, bool))
+    no, far = jnp.asarray(False), jnp.full((), jnp.inf, float)
+    previous = None if smoothness.given else Previous(jnp.full(lams, jnp.nan), no, far, no)
     last, converged, (outcome, weights) = _iterate(inputs, point, memory, previous)
     scores = outcome.scores()._replace(weights=weights)
     scores = objective.scores(cases, last.point, last.memory[0], outcome, scores)
@@ -107,8 +106,8 @@ def _step(now: Iteration, inputs: _Inputs) -> tuple[Iterate, Memory, Array, tupl
     found = found._replace(fitted=jnp.where(cases.present, found.fitted, point.fitted))
     following, own, change = objective.update(cases, point, memory, found)
     if previous and (choice := outcome.choice):
-        still = choice.interior & (abs(outcome.log_lam - previous.log_lam) < SETTLED)
-        settled, stays = still.all() & (change < SETTLED), now.number + 1 >= LAST_CHOICE
-        previous = Previous(outcome.log_lam, jnp.asarray(choice.predictive), settled, stays)
+        moves = jnp.where(choice.interior, abs(outcome.log_lam - previous.log_lam), jnp.inf)
+        moved, stays = jnp.maximum(moves.max(), change), now.number + 1 >= LAST_CHOICE
+        previous = Previous(outcome.log_lam, jnp.asarray(choice.predictive), moved, stays)
     change = jnp.where(outcome.status == 0, change, jnp.nan)
     return following, (own, previous), change, (outcome, weights)

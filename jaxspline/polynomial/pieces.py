@@ -50,25 +50,27 @@ class Pieces(NamedTuple):
 def place(
     knots: Array, frame: Frame, defined: Array, x: Array, periodic: bool
 ) -> tuple[Array, Array, Array]:
-    """Each point's piece, its coordinate there, and whether the curve has a value at it."""
+    """Each point's piece, its coordinate there, and whether the curve has a value at it.
+
+    `defined` is 1 for a piece that has values, and 2 if it has one at infinity too.
+    """
     finite = jnp.isfinite(x)
     safe = jnp.where(finite, x, stop_gradient(knots[0]))
     safe = wrap(knots, safe) if periodic else safe
     piece = find_piece_compactly(knots, safe if periodic else x)
     frame, defined = tabulated((frame, defined.astype(x.dtype)), x)
     t = jnp.where(finite, coordinate(frame, piece, safe), 0)
-    return piece, t, finite & (take(defined, piece) > 0)
+    return piece, t, ~jnp.isnan(x) & (take(defined, piece) > (~finite).astype(x.dtype))
 
 
 def evaluate(pieces: Pieces, x: Array, deriv: int = 0) -> Array:
     knots, frame, _, drift = pieces
-    piece, t, valid = place(knots, frame, pieces.defined, x, drift is not None)
-    coef = tabulated(powers.differentiate(pieces.finite_coef, deriv, frame.scale), x)
-    value = powers.horner_by_piece(coef, piece, t)
-    if drift is None:  # a flat tail has a value at infinity too
-        flat = pieces.defined & (coef[:, 1:] == 0).all(axis=1)
-        valid |= jnp.isinf(x) & (take(tabulated(flat.astype(x.dtype), x), piece) > 0)
-    elif drift.size > deriv + 1:
+    coef = powers.differentiate(pieces.finite_coef, deriv, frame.scale)
+    flat = drift is None and (coef[:, 1:] == 0).all(axis=1)
+    defined = jnp.where(pieces.defined, jnp.where(flat, 2, 1), 0)
+    piece, t, valid = place(knots, frame, defined, x, drift is not None)
+    value = powers.horner_by_piece(tabulated(coef, x), piece, t)
+    if drift is not None and drift.size > deriv + 1:
         period = knots[-1] - knots[0]
         drift = powers.differentiate(drift, deriv, period)
         x = jnp.where(valid, x, 0)

@@ -40,8 +40,8 @@ class Previous(NamedTuple):
 
     log_lam: Array
     predictive: Array
-    # Whether the steps have all but stopped moving it, so that the next is to be found beside it.
-    settled: Array
+    # How far that step moved log lam, or the curve if that was more.
+    moved: Array
     # Whether it is to stay as it is.
     stays: Array
 

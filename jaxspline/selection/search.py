@@ -22,6 +22,8 @@ FEWEST_GAINERS = 4
 DF_REACH = 30.0
 # The slopes of these criteria are unit-free, and rise about this fast.
 SLOPES = {"default": 0.5, "reml": 0.4, "gcv": 0.8}
+# Once an IRLS step changes log lam and the curve by less than this, no other minimum can take over.
+SETTLED = 0.05
 
 
 class Bracket(NamedTuple):
@@ -36,6 +38,8 @@ class Bracket(NamedTuple):
     stride: Array
     # What the default has decided: see `Criterion`.
     predictive: Array
+    # Whether the start is the root already.
+    exact: Array | None = None
 
 
 def choose(
@@ -72,7 +76,11 @@ def choose(
         # A little aside, since two slopes at one place would differ by rounding error alone.
         numbers = jnp.array([SLOPES.get(criterion.name, 1), -jnp.inf, jnp.inf, 1])
         near = Bracket(before.log_lam + 0.01, *numbers, before.predictive)  # type: ignore[call-arg]
-        bracket, on_line = only_if(~before.settled, from_grid, (near, jnp.asarray(False)))
+        settled, exact = before.moved < SETTLED, before.moved < profiler.tolerance / 100
+        bracket, on_line = only_if(~settled, from_grid, (near, jnp.asarray(False)))
+        bracket = bracket._replace(
+            start=jnp.where(exact, before.log_lam, bracket.start), exact=exact
+        )
 
     choice = minimise(criterion, bracket, slope, profiler.tolerance)
     log_lam, line = choice.log_lam, sizes.rank <= sizes.null_dimension
@@ -187,7 +195,7 @@ def _find_root(function: Callable[[Array], Array], bracket: Bracket, tolerance: 
     about the product of the last three steps.
     """
 
-    start, curvature, lo, hi, stride, _ = bracket
+    start, curvature, lo, hi, stride, _, exact = bracket
 
     def improve(hunt: _Hunt) -> _Hunt:
         point, value = hunt.point, function(hunt.point)
@@ -214,5 +222,11 @@ def _find_root(function: Callable[[Array], Array], bracket: Bracket, tolerance: 
 
     far, zero = jnp.full_like(start, jnp.inf), jnp.zeros_like(start)
     history = (start, zero, safe_divide(1.0, curvature), start, zero)
-    hunt = _Hunt(start, *history, -far, far, jnp.int32(MAX_STEPS))
+    hunt = _Hunt(
+        start,
+        *history,
+        -far,
+        far,
+        jnp.where(exact is not None and exact, 0, MAX_STEPS).astype(jnp.int32),
+    )
     return lax.while_loop(lambda hunt: hunt.steps_left > 0, improve, varying_like(hunt)).point

@@ -178,6 +178,7 @@ def pinned(array: Array) -> Array:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
+@partial(jax.jit, static_argnums=1)  # so that it is traced once for each shape
 def _computed_once(array: Array, everywhere: bool) -> Array:
     """The CPU fuses across `optimization_barrier`, but not across a loop that never runs."""
 
