@@ -25,8 +25,10 @@ from tests.helpers import (
     scipy_basis,
     scipy_penalty,
 )
+from tests.kinds import KINDS
 
 BASIS = js.BSplineBasis(KNOTS)
+CPU_ONLY = "callback|infeed|outfeed|lapack|xla_cpu_small_call = .true"
 
 
 @pytest.fixture
@@ -184,11 +186,20 @@ def test_each_gpu_of_several_is_given_the_parallel_filter(mapped):
     )
 
 
+@pytest.mark.parametrize("name", KINDS)
+def test_a_large_batch_of_each_kind_lowers_for_cuda(name):
+    """The GPU's algorithms are traced only here, long after the call has returned."""
+    kind = KINDS[name]
+    y = jax.ShapeDtypeStruct((300, *kind.y.shape[name == "batch" :]), np.float32)
+    traced = jax.jit(lambda x, y: kind.fit(x, y)(kind.at)).trace(kind.x, y)
+    assert not re.search(CPU_ONLY, traced.lower(lowering_platforms=("cuda",)).as_text())
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_cuda_program_is_exact_and_stays_on_the_device(name):
     function, data = PROGRAMS[name]
     text = jax.jit(function).trace(data, data).lower(lowering_platforms=("cuda",)).as_text()
-    assert not re.search("callback|infeed|outfeed|lapack|xla_cpu_small_call = .true", text)
+    assert not re.search(CPU_ONLY, text)
     assert all("HIGHEST" in line for line in text.splitlines() if "dot_general" in line)
     # Threads that add into one slot wait for each other, so each chunk has totals of its own.
     updates = re.findall(
