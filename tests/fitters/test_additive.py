@@ -36,7 +36,7 @@ def test_boston_matches_mgcv(pick):
 @pytest.mark.quick
 def test_terms_of_each_kind_equal_a_dense_computation(pick):
     group = np.array([2, 5, 9])[(3 * X[:, 2]).astype(int)]
-    days = np.datetime64("2020-01-01") + (1000 * X[:, 1]).astype(int)
+    days = np.datetime64("2020-01-01") + (1000 * X[:, 1]).astype("m8[D]")
     table, y = pd.DataFrame({"a": X[:, 0], "day": days, "group": group}), Y + group
     terms = [BASIS, "linear", js.Categorical([2, 5, 7, 9])]
     fit = js.additive_model(table, y, terms, lam=0.01, weights=W)

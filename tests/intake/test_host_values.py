@@ -11,6 +11,7 @@ from tests.helpers import close, sample
 STEPS = np.random.default_rng(0).permutation(60) * 7
 Y = np.sin(STEPS / 70) + sample()[1] / 5
 START = np.datetime64("2026-03-01T12:00:00")
+SECOND = np.timedelta64(1, "s")
 FORMS = {
     "epoch seconds": lambda steps: 1.7e9 + steps,
     "integer seconds": lambda steps: 1_700_000_000 + steps,
@@ -18,9 +19,11 @@ FORMS = {
     "nanoseconds over years": lambda steps: 1_700_000_000 * 10**9 + steps * 10**15,
     "julian days": lambda steps: 2_460_000.5 + steps / 1024,
     "tiny": lambda steps: steps * 1e-12,
-    "seconds": lambda steps: START + steps,
-    "days": lambda steps: np.datetime64("1850-01-01") + steps,
-    "time zone": lambda steps: pd.DatetimeIndex(START + steps, tz="UTC").tz_convert("Asia/Tokyo"),
+    "seconds": lambda steps: START + SECOND * steps,
+    "days": lambda steps: np.datetime64("1850-01-01") + np.timedelta64(1, "D") * steps,
+    "time zone": lambda steps: pd.DatetimeIndex(START + SECOND * steps, tz="UTC").tz_convert(
+        "Asia/Tokyo"
+    ),
     "durations": lambda steps: steps.astype("timedelta64[ms]"),
     "picoseconds": lambda steps: (8 * 10**18 + 1000 * steps).astype("datetime64[ps]"),
     "timestamps": lambda steps: [pd.Timestamp(START, tz="CET") + pd.Timedelta(n) for n in steps],
@@ -85,7 +88,7 @@ def test_lam_may_be_too_large_for_float32():
 
 
 def test_dates_count_in_days_and_come_back_as_dates():
-    x = START + STEPS * 3600
+    x = START + SECOND * STEPS * 3600
     line = js.smoothing_spline(x, STEPS * 1.0, lam=np.inf)
     close(line(x[0], 1), 24, 1e-5)
     assert abs(line.spline.knots[0] - START) < np.timedelta64(1, "s")
@@ -107,7 +110,7 @@ def test_masked_entries_and_missing_values_are_absent():
         pd.Series(Y, dtype="Float64").mask(hidden),
     ):
         close(js.smoothing_spline(STEPS, y)(STEPS), expected(STEPS), 1e-6)
-    dates = np.where(hidden, np.datetime64("NaT", "s"), START + STEPS)
+    dates = np.where(hidden, np.datetime64("NaT", "s"), START + SECOND * STEPS)
     assert js.smoothing_spline(dates, Y).n == expected.n == (~hidden).sum()
 
 
@@ -205,7 +208,7 @@ def test_coefficients_survive_units_that_float32_cannot_cube():
 
 
 def test_python_and_pandas_objects():
-    times = pd.Series(START + STEPS).dt.tz_localize("Europe/Paris")
+    times = pd.Series(START + SECOND * STEPS).dt.tz_localize("Europe/Paris")
     fit = js.smoothing_spline([pd.NaT, *times[1:]], np.array([*Y[:-1], pd.NA], object))
     assert fit.n == 58
     assert np.isnan(fit(pd.NaT))
@@ -226,7 +229,7 @@ def test_shift_keeps_the_digits_through_the_users_jit(form):
     shift = js.Shift(x)
     close(fitted(shift(x), Y), js.smoothing_spline(STEPS * 1.0, Y)(STEPS), 1e-4)
     if form == "time zone":
-        assert abs(shift.undo(shift(x)) - (START + STEPS)).max() < np.timedelta64(1, "us")
+        assert abs(shift.undo(shift(x)) - (START + SECOND * STEPS)).max() < np.timedelta64(1, "us")
     with pytest.raises(TypeError, match="lost its digits"):
         js.Shift(jax.numpy.zeros(3))
 
@@ -247,8 +250,8 @@ def test_numbers_of_any_kind_give_the_same_curve(fitter):
         (pd.Series(x, index, "Int8"), pd.Series(y, index[::-1], "boolean")),
         (pd.Series(x, dtype=object), pd.Series(y * 1, dtype="category")),
         (pd.Series(pd.to_timedelta(x, "h")), np.ma.array(y)),
-        (pd.DatetimeIndex(START + x).tz_localize("Europe/Oslo").to_series(), y),
-        (pd.DatetimeIndex(START + x).to_pydatetime().tolist(), y),
+        (pd.DatetimeIndex(START + SECOND * x).tz_localize("Europe/Oslo").to_series(), y),
+        (pd.DatetimeIndex(START + SECOND * x).to_pydatetime().tolist(), y),
     ]:
         close(fitter(own_x, own_y)(own_x), expected, 1e-4)
 

@@ -16,7 +16,7 @@ RANDOM = np.random.default_rng(0)
 CITIES = np.array(["Bergen", "Oslo", "Tromsø"])
 DOSE, DAY, CITY = RANDOM.random(120), RANDOM.integers(0, 400, 120), RANDOM.integers(0, 3, 120)
 Y = 2 * DOSE + DAY / 200 + CITY**2 + 0.1 * RANDOM.normal(size=120)
-DATES = np.datetime64("2026-01-01") + DAY
+DATES = np.datetime64("2026-01-01") + DAY.astype("m8[D]")
 COLUMNS = {"dose": DOSE, "day": DATES, "city": CITIES[CITY].tolist()}
 LIBRARIES = {"pandas": pd.DataFrame, "polars": pl.DataFrame, "pyarrow": pa.table}
 TERMS = ["linear", "linear", None]
