@@ -153,24 +153,35 @@ def check_derivatives(function, point, order=1, step=1e-6, tolerance=2e-5):
     value = jax.jit(function)
     weights = random.normal(size=jax.eval_shape(value, *point).shape)
 
-    def scalar(point):
-        return (weights * value(*point)).sum()
+    def first_order(point, along):
+        linear = jax.linearize(value, *point)[1]
+        return linear(*along), jax.linear_transpose(linear, *point)(weights)
 
-    def moved(by, along):
-        return [p + by * d for p, d in zip(point, along, strict=True)]
+    def second_order(point, along):
+        def with_gradient(*point):
+            values, pull_back = jax.vjp(value, *point)
+            return values, pull_back(weights)
 
-    forward = jax.jit(lambda point, along: jax.jvp(value, tuple(point), tuple(along)))
-    both = jax.jit(lambda point, along: jax.jvp(jax.grad(scalar), (point,), (along,)))
-    gradient = (lambda point: both(point, point)[0]) if order > 1 else jax.jit(jax.grad(scalar))
+        (_, gradient), (forward, bend) = jax.jvp(with_gradient, point, along)
+        return forward, gradient, bend
+
+    @jax.jit
+    def results(point, along):
+        """One program, so that what the modes have in common is compiled once."""
+        return value(*point), *(second_order if order > 1 else first_order)(point, along)
+
     for index in range(len(point)):
         along = direction({index})
-        slope = (value(*moved(step, along)) - value(*moved(-step, along))) / (2 * step)
-        close(forward(point, along)[1], slope, tolerance, 1e-2)
-        backward = (gradient(point)[index] * along[index]).sum()
+        here, ahead, behind = (
+            jax.device_get(results([p + by * d for p, d in zip(point, along, strict=True)], along))
+            for by in (0, step, -step)
+        )
+        slope = (ahead[0] - behind[0]) / (2 * step)
+        close(here[1], slope, tolerance, 1e-2)
+        backward = (here[2][index] * along[index]).sum()
         close(backward, (weights * slope).sum(), tolerance, np.abs(slope).max() + 1e-2)
         if order > 1:
-            ahead, behind = gradient(moved(step, along)), gradient(moved(-step, along))
-            for actual, a, b in zip(both(point, along)[1], ahead, behind, strict=True):
+            for actual, a, b in zip(here[3], ahead[2], behind[2], strict=True):
                 close(actual, (a - b) / (2 * step), 10 * tolerance, 1e-2)
 
 
@@ -186,3 +197,31 @@ def error(fit, x, truth):
 def covered(fit, x, truth):
     """For each curve and point, whether the 95% band on the link's scale holds the truth."""
     return abs(np.asarray(fit(x)) - truth) <= 1.96 * np.asarray(fit.se(x))
+
+
+class Draws:
+    """Fits to many draws of y, made in batches of one shape so that studies share their programs.
+
+    Absent points fill each row, and repeated rows the last batch.
+    """
+
+    def __init__(self, fitter, x, y, batch=(20, 400), **options):
+        self.count, self.length = len(y), batch[1]
+        y = np.resize(self._filled(y), (-(-len(y) // batch[0]), *batch))
+        self.fits = [fitter(self._filled(x), rows, **options) for rows in y]
+
+    def __call__(self, x):
+        return self._joined(lambda fit: fit(self._filled(x)))[..., : len(x)]
+
+    def se(self, x):
+        return self._joined(lambda fit: fit.se(self._filled(x)))[..., : len(x)]
+
+    def each(self, statistic):
+        return self._joined(lambda fit: np.asarray(getattr(fit, statistic))[..., None])[..., 0]
+
+    def _filled(self, values):
+        absent = np.full((*values.shape[:-1], self.length - values.shape[-1]), np.nan)
+        return np.concatenate([values, absent], axis=-1)
+
+    def _joined(self, query):
+        return np.concatenate([query(fit) for fit in self.fits], axis=-2)[..., : self.count, :]

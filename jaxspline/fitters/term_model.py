@@ -222,9 +222,7 @@ class TermModel(Method):
         if smoothness.rule == "loocv" or not self.is_linear:
             return None
         conclude = _optimised if smoothness.given or self._has_several_lams else _brief
-        # The reduction only checks a lam that is given, so any other is 1 to it.
-        checked = smoothness if smoothness.given else smoothness.at_one()
-        fit = conclude(self, *_reduce(self, data, checked), smoothness)
+        fit = conclude(self, *_reduce(self, data, smoothness.as_given()), smoothness)
         # Without the rows that status is only a suspicion.
         return None if fetch(fit.code) == Status.SWINGS_TOO_WIDE else fit
 

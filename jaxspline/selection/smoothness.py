@@ -89,8 +89,10 @@ class Smoothness(Pytree):
         """Whether this IRLS step may choose lam by Laplace REML."""
         return self.noise is not None and self.noise.correction is not None and self.by_data
 
-    def at_one(self) -> Smoothness:
-        """A given lam of 1, in the same shape."""
+    def as_given(self) -> Smoothness:
+        """For a stage that only checks lam: 1 in place of a rule, so that all share a program."""
+        if self.given:
+            return self
         return Smoothness("log_lam", np.zeros(self.value.shape), several=self.several)
 
     def times(self, log_factor: float) -> Smoothness:

@@ -168,7 +168,9 @@ def _check_sharing(task: Task, joint_lam: bool, shared_knots: bool) -> None:
 
 def _tune(task: Task, descent: Descent, progress: bool) -> Tuned:
     """The stages compile apart, and the two fits are those that the fitters compile too."""
+    task = task._replace(on_host=False)  # which no stage asks, so none need compile for it
     start, sound = starts(task, descent, _pilot(task, descent))
+    task = task._replace(smoothness=task.smoothness.as_given())
     state, curves = _begin(descent, start), math.prod(task.batch_shape)
     advance = partial(_advance, landscapes.condensed(task, descent), descent, sound, curves=curves)
     if progress:

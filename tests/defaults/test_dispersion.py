@@ -5,7 +5,7 @@ import pytest
 from scipy.special import expit
 
 import jaxspline as js
-from tests.helpers import AT, KNOTS, check_derivatives, close, covered, error
+from tests.helpers import AT, KNOTS, Draws, check_derivatives, close, covered, error
 
 X = np.linspace(0, 1, 300)
 WAVE, SHAPE = np.sin(6 * X), (40, 300)
@@ -20,24 +20,24 @@ def counts(dispersion):
 
 @pytest.mark.parametrize("fitter", [js.smoothing_spline, js.penalized_spline])
 def test_overdispersed_counts_get_a_smooth_curve_and_an_honest_band(fitter):
-    fits = fitter(X, counts(12), family="poisson")
-    close(np.mean(fits.dispersion), 12, 0.05)
-    assert np.max(np.asarray(fits.df)) < 15
+    fits = Draws(fitter, X, counts(12), family="poisson")
+    close(fits.each("dispersion").mean(), 12, 0.05)
+    assert fits.each("df").max() < 15
     assert covered(fits, X, 3 + WAVE).mean() > 0.92
 
 
 def test_so_do_counts_whose_variance_is_not_in_proportion():
     random, curve = np.random.default_rng(0), 4.6 + 2 * WAVE
     for luck in (random.gamma(2, 0.5, SHAPE), 10 * (random.random(SHAPE) < 0.1)):
-        fits = js.smoothing_spline(X, random.poisson(np.exp(curve) * luck), family="poisson")
-        assert np.max(np.asarray(fits.df)) < 20
+        fits = Draws(js.smoothing_spline, X, random.poisson(np.exp(curve) * luck), family="poisson")
+        assert fits.each("df").max() < 20
         assert covered(fits, X, curve).mean() > 0.8
 
 
 def test_a_weekly_cycle_in_counts_is_no_dispersion():
     curve = 3 + np.sin(2 * np.pi * np.arange(300) / 7) / 2
     y = np.random.default_rng(0).poisson(np.exp(curve), SHAPE)
-    assert error(js.smoothing_spline(X, y, family="poisson"), X, curve) < 0.17
+    assert error(Draws(js.smoothing_spline, X, y, family="poisson"), X, curve) < 0.17
 
 
 def test_successes_in_correlated_trials_get_an_honest_band():
@@ -50,10 +50,10 @@ def test_successes_in_correlated_trials_get_an_honest_band():
 
 def test_true_poisson_counts_lose_nothing():
     y = np.random.default_rng(0).poisson(np.exp(WAVE), SHAPE)
-    default = js.smoothing_spline(X, y, family="poisson")
+    default = Draws(js.smoothing_spline, X, y, family="poisson")
     textbook = js.smoothing_spline(X, y, family="poisson", lam="reml", dispersion=1)
     assert error(default, X, WAVE) < 1.03 * error(textbook, X, WAVE)
-    assert np.min(np.asarray(default.dispersion)) == 1
+    assert default.each("dispersion").min() == 1
 
 
 @pytest.mark.quick

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import ndtri
 
 import jaxspline as js
-from tests.helpers import close, covered, error, noise
+from tests.helpers import Draws, close, covered, error, noise, optimised
 
 X = np.linspace(0, 1, 400)
 WAVE, NOISE = np.sin(6 * X), noise(20, 400)
@@ -89,7 +89,7 @@ def test_quartiles_of_a_seasonal_series_keep_apart():
 def test_an_outer_quantile_of_a_seasonal_series_keeps_the_season(period, least):
     x, noise = np.arange(200.0), np.random.default_rng(0).normal(size=(8, 200))
     season = np.sin(2 * np.pi * x / period)
-    fits = js.smoothing_spline(x, season + 0.2 * noise, loss=js.Quantile(0.05))
+    fits = Draws(js.smoothing_spline, x, season + 0.2 * noise, loss=js.Quantile(0.05))
     misses = abs(np.asarray(fits(x)) - (season - 0.2 * 1.645))
     assert np.mean(misses**2) ** 0.5 < 0.3  # a line is off by 1
     assert np.mean(misses < 1.96 * np.asarray(fits.se(x))) > least
@@ -98,7 +98,7 @@ def test_an_outer_quantile_of_a_seasonal_series_keeps_the_season(period, least):
 @both
 def test_quantile_bands_follow_the_spread(fitter):
     spread, levels = 0.05 * np.exp(3 * X), np.array([[0.5], [0.8]])
-    fits = fitter(X, WAVE + spread * noise(60, 400), loss=js.Quantile(levels))
+    fits = Draws(fitter, X, WAVE + spread * noise(60, 400), loss=js.Quantile(levels))
     inside = covered(fits, X, WAVE + spread * ndtri(levels)[..., None])
     assert inside.reshape(2, 60, 5, -1).mean(axis=(1, 3)).min() > 0.9
 
@@ -130,7 +130,7 @@ def test_the_quantiles_of_one_call_never_cross(fitter):
         return fitter(x, y, loss=js.Quantile(levels[:, None]))(np.linspace(0, x[-1], 1000))
 
     y = (WAVE + np.exp(-3 * X) * NOISE)[:, ::10]
-    found = np.asarray(jax.jit(curves)(y))[levels.argsort()]
+    found = np.asarray(optimised(curves)(y))[levels.argsort()]
     assert np.diff(found, axis=0).min() > -1e-5
     assert np.mean(found[-1] - found[0]) > 0.5
 
@@ -140,7 +140,7 @@ def test_the_quantiles_of_one_call_never_cross(fitter):
 )
 def test_a_true_shape_lowers_the_error_and_its_band_covers(shape, truth):
     y = truth + 0.3 * noise(60, 400)
-    shaped, free = js.penalized_spline(X, y, shape=shape), js.penalized_spline(X, y)
+    shaped, free = Draws(js.penalized_spline, X, y, shape=shape), Draws(js.penalized_spline, X, y)
     assert error(shaped, X, truth) < 0.95 * error(free, X, truth)
     assert covered(shaped, X, truth).mean() > 0.9
     assert np.mean(shaped.se(X)) < np.mean(free.se(X))
@@ -149,6 +149,6 @@ def test_a_true_shape_lowers_the_error_and_its_band_covers(shape, truth):
 def test_free_knot_bands_allow_for_the_knots():
     x = X[::2]
     truth = 2 * np.exp(-40 * abs(x - 0.4))
-    fits = js.free_knot_spline(x, truth + 0.2 * noise(40, 200), n_interior=6)
+    fits = optimised(partial(js.free_knot_spline, n_interior=6))(x, truth + 0.2 * noise(40, 200))
     assert covered(fits, x, truth).mean() > 0.9
     close(((fits.se(x) / fits.sigma[:, None]) ** 2).sum(axis=1), fits.df, 1e-3)

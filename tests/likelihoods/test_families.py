@@ -11,9 +11,11 @@ from jaxspline.likelihoods.exposure import per_exposure
 from tests.helpers import (
     AT,
     KNOTS,
+    Draws,
     assert_matches_r,
     check_derivatives,
     close,
+    covered,
     r_case,
     sample,
     scipy_basis,
@@ -118,8 +120,8 @@ def test_bands_cover_the_true_rate():
     x = np.linspace(0, 1, 100)
     rate = np.exp(1 + np.sin(6 * x))
     y = np.random.default_rng(1).poisson(rate, (200, 100))
-    low, high = js.smoothing_spline(x, y, family="poisson").interval(x)
-    assert 0.93 < np.mean((np.asarray(low) < rate) & (rate < np.asarray(high))) < 0.985
+    fits = Draws(js.smoothing_spline, x, y, family="poisson")
+    assert 0.93 < covered(fits, x, np.log(rate)).mean() < 0.985
 
 
 @pytest.mark.parametrize(

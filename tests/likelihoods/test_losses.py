@@ -9,8 +9,10 @@ import jaxspline as js
 from tests.helpers import (
     AT,
     KNOTS,
+    Draws,
     check_derivatives,
     close,
+    covered,
     dense_fit,
     natural_basis,
     sample,
@@ -110,9 +112,8 @@ def test_quantiles_of_lines_and_counts_and_noise_that_varies():
 def test_bands_cover_the_truth(loss, shift):
     x = np.sort(X)[::2]
     y = np.sin(6 * x) + 0.3 * np.random.default_rng(2).normal(size=(150, 200))
-    low, high = np.asarray(js.smoothing_spline(x, y, loss=loss).interval(x))
-    truth = np.sin(6 * x) + 0.3 * shift
-    assert 0.93 < np.mean((low < truth) & (truth < high)) < 0.99
+    fits, truth = Draws(js.smoothing_spline, x, y, loss=loss), np.sin(6 * x) + 0.3 * shift
+    assert 0.93 < covered(fits, x, truth).mean() < 0.99
 
 
 def test_an_extreme_quantile_of_many_points():

@@ -16,7 +16,7 @@ X = np.linspace(0, 1, 40)
 def curves(count):
     random = np.random.default_rng(0)
     truth = random.uniform(1, 2, (count, 1)) * np.exp(-12 * X) + random.normal(size=(count, 1))
-    return truth + 0.03 * random.normal(size=truth.shape)
+    return np.float32(truth + 0.03 * random.normal(size=truth.shape))
 
 
 @pytest.mark.parametrize(("joint", "shared"), [(True, False), (False, True), (True, True)])
@@ -71,7 +71,7 @@ def test_an_objective_sees_the_whole_batch(pick):
 
 
 def test_a_sharded_batch_gives_the_same():
-    y, options = np.float32(curves(8)), {"shared_knots": True, "steps": 20}
+    y, options = curves(8), {"shared_knots": True, "steps": 20}
     y[3] = np.nan
     mesh = jax.make_mesh((4,), ("curves",), axis_types=(AxisType.Explicit,))
     tuned = js.tune(

@@ -26,8 +26,8 @@ def test_learned_knots_find_a_sharp_feature_in_any_units(pick):
         return np.sin(6 * x) + 2 * np.exp(-(((x - 0.6) / 0.02) ** 2))
 
     random = np.random.default_rng(0)
-    x, at, knots = random.random(600), np.linspace(0, 1, 600), js.uniform_knots(0, 1, 10)
-    y = truth(x) + 0.05 * random.normal(size=600)
+    x, at, knots = random.random(500), np.linspace(0, 1, 600), js.uniform_knots(0, 1, 10)
+    y = truth(x) + 0.05 * random.normal(size=500)
     even = np.mean((np.asarray(fit_on(knots, x, y)(at)) - truth(at)) ** 2)
     for shift, stretch, scale in [(0, 1, 1), (1.7e9, 3600, 1e-22)]:
         tuned = js.tune(shift + stretch * x, scale * y, js.BSplineBasis(shift + stretch * knots))

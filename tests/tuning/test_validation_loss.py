@@ -81,11 +81,14 @@ KINDS = {
 }
 
 
-def refitted(fitter, x, labels, **options):
-    """Each point's prediction by a fit without its fold. One that is in no fold has NaN."""
-    folds = np.unique(labels[labels >= 0])[:, None]
-    fits = fitter(weights=options.pop("weights", 1.0) * (labels != folds), **options)
-    return np.where(labels < 0, np.nan, (np.asarray(fits(x)) * (labels == folds)).sum(axis=0))
+def refitted(fitter, x, labels, weights=1.0, **options):
+    """Each point's prediction, in float64, by a fit without its fold. One in no fold has NaN."""
+    predictions = np.full(len(labels), np.nan)
+    with jax.enable_x64(True):
+        for fold in np.unique(labels[labels >= 0]):
+            fit = fitter(weights=weights * (labels != fold), **options)
+            predictions[labels == fold] = np.asarray(fit(x))[labels == fold]
+    return predictions
 
 
 @pytest.mark.parametrize("kind", KINDS)
