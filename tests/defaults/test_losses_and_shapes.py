@@ -130,7 +130,7 @@ def test_the_quantiles_of_one_call_never_cross(fitter):
         return fitter(x, y, loss=js.Quantile(levels[:, None]))(np.linspace(0, x[-1], 1000))
 
     y = (WAVE + np.exp(-3 * X) * NOISE)[:, ::10]
-    found = np.asarray(optimised(curves)(y))[levels.argsort()]
+    found = np.asarray(jax.jit(curves)(y))[levels.argsort()]
     assert np.diff(found, axis=0).min() > -1e-5
     assert np.mean(found[-1] - found[0]) > 0.5
 
