@@ -265,12 +265,12 @@ def _map_points(function: Callable[..., Array], fit: Fit, *queries: Points | Arr
     return map_in_groups(function, largest_row(*arguments), *arguments)
 
 
-def _variance(fit: Fit, points: Points, deriv: int) -> tuple[Array, Array]:
+def _variance(fit: Fit, points: Points, deriv: int | Orders) -> tuple[Array, Array]:
     return fit.posterior.variance(fit.spline, fit.spline._offsets(points), deriv)
 
 
 @partial(compiled, brief_up_to=4 * FEW_NUMBERS, static_argnames="deriv")
-def _standard_error(fit: Fit, points: Points, deriv: int) -> Array:
+def _standard_error(fit: Fit, points: Points, deriv: int | Orders) -> Array:
     def one(fit: Fit, points: Points) -> Array:
         variance, x_unit = _variance(fit, points, deriv)
         known = ~jnp.isnan(variance) & ~jnp.isnan(fit.sigma)
@@ -291,12 +291,12 @@ def _mean(fit: Fit, points: Points, deriv: int | Orders) -> Array:
 
 
 @partial(compiled, brief_up_to=4 * FEW_NUMBERS, static_argnames="deriv")
-def _interval(fit: Fit, points: Points, deriv: Any, reach: float) -> tuple[Array, ...]:
+def _interval(fit: Fit, points: Points, deriv: int | Orders, reach: float) -> tuple[Array, ...]:
     curve, error = fit.spline._values(points, deriv), _standard_error(fit, points, deriv)
     return tuple(_on_scale_of_data(fit, curve + side * error, deriv) for side in (-reach, reach))
 
 
-def _on_scale_of_data(fit: Fit, curve: Array, deriv: Any) -> Array:
+def _on_scale_of_data(fit: Fit, curve: Array, deriv: int | Orders) -> Array:
     known = ~jnp.isnan(curve)
     family = None if np.any(deriv) else FAMILIES[fit.family]
     return nan_unless(known, family.inverse_link(jnp.where(known, curve, 0))) if family else curve

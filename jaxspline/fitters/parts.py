@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,16 +16,17 @@ from jaxspline.selection.smoothness import Smoothness
 from jaxspline.support.arrays import is_traced
 from jaxspline.support.batching import Shape, batch_shape, overlapping_starts
 from jaxspline.support.compiling import compiled
+from jaxspline.support.indexing import Batched
 from jaxspline.support.types import PyTree
 
 PART_POINTS = 2**23
 
 
-def fit_in_parts[Result](
-    fit: Callable[[Observations, Smoothness, Any], Result],
+def fit_in_parts[OwnBasis: Batched | None, Result](
+    fit: Callable[[Observations, Smoothness, OwnBasis], Result],
     observations: Observations,
     smoothness: Smoothness,
-    basis: Any,
+    basis: OwnBasis,
     objective: Objective | None = None,
     *,
     whole: bool = False,

@@ -1,7 +1,7 @@
 """Immutable pytrees whose constructors may validate, since JAX never calls them."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, Self, dataclass_transform
 
 import jax
@@ -32,11 +32,13 @@ class Pytree:
             options = tuple(getattr(tree, name) for name in fixed)
             return [getattr(tree, name) for name in leaves], options
 
-        def flatten_with_keys(tree: Self) -> tuple[list[Any], tuple[Any, ...]]:
+        def flatten_with_keys(
+            tree: Self,
+        ) -> tuple[list[tuple[Hashable, object]], tuple[Hashable, ...]]:
             children, options = flatten(tree)
             return list(zip(map(jax.tree_util.GetAttrKey, leaves), children, strict=True)), options
 
-        def unflatten(options: Any, children: Any) -> Any:
+        def unflatten(options: Iterable[Hashable], children: Iterable[object]) -> Pytree:
             return cls._assemble(**dict(zip(fixed + leaves, (*options, *children), strict=True)))
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)

@@ -10,7 +10,7 @@ its variance and precision are built from sums of positive terms, and nothing is
 a gap. So ties, near-ties, any weights and any lam need no special case.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +78,9 @@ def shares(first: Array, second: Array) -> tuple[Array, Array, Array]:
 
 
 @shares.defjvp
-def _shares_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _shares_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[tuple[Array, Array, Array], tuple[Array, Array, Array]]:
     # In this form no derivative is ever multiplied by a vague variance, which would overflow.
     inverse, first, second = values = shares(*primals)
     d_first, d_second = (tangent * inverse for tangent in tangents)
