@@ -29,6 +29,24 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 def pytest_addoption(parser):
     parser.addoption("--fault", help="break the package in one of the ways in tests/faults.py")
+    parser.addoption(
+        "--own-cores", action="store_true", help="compile sooner, on Linux with nothing else to do"
+    )
+
+
+def pytest_sessionstart(session):
+    """With `--own-cores`, a worker keeps to one core, and gives way there to XLA's threads.
+
+    XLA builds a new MLIR context for each kernel that is queued while the last is still compiling.
+    A thread that gives way queues one at a time, which takes a seventh off the time.
+    """
+    worker = os.environ.get("PYTEST_XDIST_WORKER")
+    if worker and session.config.getoption("own_cores"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[int(worker.removeprefix("gw")) % len(cores)]})
+        # Threads inherit the policy, so XLA's must start first.
+        jax.jit(lambda x: x + os.getpid())(1.0).block_until_ready()  # not in the disk cache
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
 
 
 def pytest_configure(config):
