@@ -54,7 +54,7 @@ def validation_loss(
     """
     if lam is None or isinstance(lam, str):
         raise TypeError(f"lam must be a number here, found {lam!r}. js.tune chooses one for you.")
-    task, _ = read_task(
+    task, _, on_host = read_task(
         x,
         y,
         basis,
@@ -73,7 +73,7 @@ def validation_loss(
         key=key,
     )
     value, status = in_float64(_loss_of_batch, task)
-    raise_if_failed(status, task.on_host)
+    raise_if_failed(status, on_host)
     return value
 
 

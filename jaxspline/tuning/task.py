@@ -63,7 +63,6 @@ class Task(Pytree):
     objective: Objective | None
     validation: Validation
     score: Score | None = static()
-    on_host: bool = static()
     # The caller's own x64 mode, in which their functions run.
     x64: bool = static()
     # Whether the caller is tracing, so that their functions may close over traced values.
@@ -92,7 +91,7 @@ class Task(Pytree):
                 f"validation has {held_out.count} folds, each of which takes a fit of its own "
                 f"here, and the most is {MAX_FOLDS}. Give a number of folds, such as 10."
             )
-        caller = observations.on_host, jax.config.read("jax_enable_x64"), under_trace()
+        caller = jax.config.read("jax_enable_x64"), under_trace()
         task = cls(model, data, smoothness, objective, held_out, score, *caller)
         task.batch_shape  # noqa: B018 (which checks that the shapes agree)
         return task
@@ -170,8 +169,8 @@ def read_task(
     order: int,
     key: Array | None,
     may_pad: bool = True,
-) -> tuple[Task, int]:
-    """The task, and the number of observations before any padding."""
+) -> tuple[Task, int, bool]:
+    """The task, the number of observations before any padding, and whether they are host data."""
     if callable(loss):
         raise TypeError(
             'loss names what the fit minimises: "squared", "robust", js.Quantile(q) or '
@@ -221,7 +220,7 @@ def read_task(
     else:
         model, data = Smoothing.of(observations, centring)
     options = (validation, key, objective, score, exposure)
-    return Task.of(model, observations, data, smoothness, *options), length
+    return Task.of(model, observations, data, smoothness, *options), length, observations.on_host
 
 
 def _read_set(

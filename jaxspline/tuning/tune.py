@@ -102,7 +102,7 @@ def tune(
             raise ValueError(
                 "objective replaces the held-out loss: drop score, validation and key."
             )
-    task, length = read_task(
+    task, length, on_host = read_task(
         x,
         y,
         basis,
@@ -137,7 +137,7 @@ def tune(
         objective,
     )
     tuned = in_float64(_tune, task, descent, progress=progress and not under_trace())
-    return tuned._replace(fit=as_given(tuned.fit, length, task.on_host))
+    return tuned._replace(fit=as_given(tuned.fit, length, on_host))
 
 
 def _read_learn(learn: Sequence[str] | None, model: Method) -> tuple[bool, tuple[bool, ...]]:
@@ -168,7 +168,6 @@ def _check_sharing(task: Task, joint_lam: bool, shared_knots: bool) -> None:
 
 def _tune(task: Task, descent: Descent, progress: bool) -> Tuned:
     """The stages compile apart, and the two fits are those that the fitters compile too."""
-    task = task._replace(on_host=False)  # which no stage asks, so none need compile for it
     start, sound = starts(task, descent, _pilot(task, descent))
     task = task._replace(smoothness=task.smoothness.as_given())
     state, curves = _begin(descent, start), math.prod(task.batch_shape)
